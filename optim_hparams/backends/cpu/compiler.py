@@ -1,0 +1,122 @@
+"""Numba's part: compile a chunk loop, inside the loop that shares chunks among threads, to LLVM IR."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import float32, float64, int16, int32, int64, types
+from numba.extending import intrinsic
+
+from ..source import define
+from ..table import FIRST_CHUNK, NUMEL
+from .job import CHUNK, CHUNKS, FACTORS, NEXT_CHUNK, NUMBERS, TABLE, TABLE_WIDTH, TENSORS
+
+# Python's error model would check every division, which stops vectorisation.
+_OPTIONS = {"error_model": "numpy", "boundscheck": False, "debug": False}
+_HALF, _FLOAT, _I16, _I32 = ir.HalfType(), ir.FloatType(), ir.IntType(16), ir.IntType(32)
+
+
+def _unary(result: Any, argument: Any, build: Callable[[Any, Any], Any]) -> Any:
+    """A function that compiles to the LLVM instructions that `build(builder, x)` emits."""
+
+    def typed(_: Any, x: Any) -> Any:
+        return result(argument), lambda context, builder, signature, args: build(builder, args[0])
+
+    return intrinsic(typed)
+
+
+def _round_bfloat16(builder: Any, x: Any) -> Any:
+    bits = builder.bitcast(x, _I32)
+    odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
+    rounded = builder.and_(builder.add(bits, builder.add(odd, _I32(0x7FFF))), _I32(-0x10000))
+    return builder.select(builder.fcmp_unordered("uno", x, x), _FLOAT(math.nan), builder.bitcast(rounded, _FLOAT))
+
+
+@intrinsic
+def pointer(_: Any, address: Any, element: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(element.instance_type)(int64, element), build
+
+
+@intrinsic
+def select(_: Any, condition: Any, x: Any, y: Any) -> Any:
+    return x(types.boolean, x, x), lambda context, builder, signature, args: builder.select(*args)
+
+
+@intrinsic
+def sqrt(_: Any, x: Any) -> Any:
+    """The instruction itself: `math.sqrt` leaves a reference to the C library."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.call(builder.module.declare_intrinsic("llvm.sqrt", [args[0].type]), args)
+
+    return x(x), build
+
+
+@intrinsic
+def add_square(_: Any, total: Any, x: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # Only reordering is allowed, which vectorises the sum. Full fastmath would lose NaN and inf.
+        flags = ("reassoc", "contract")
+        return builder.fadd(args[0], builder.fmul(args[1], args[1], flags=flags), flags=flags)
+
+    return float64(float64, float64), build
+
+
+@intrinsic
+def take_next(_: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        counter = builder.inttoptr(args[0], ir.IntType(64).as_pointer())
+        return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
+
+    return int64(int64), build
+
+
+_SCOPE = {
+    "__name__": __name__,
+    "float32": float32,
+    "float64": float64,
+    "int16": int16,
+    "int32": int32,
+    "pointer": pointer,
+    "select": select,
+    "sqrt": sqrt,
+    "add_square": add_square,
+    "to_bits": _unary(int32, float32, lambda b, x: b.bitcast(x, _I32)),
+    "from_bits": _unary(float32, int32, lambda b, x: b.bitcast(x, _FLOAT)),
+    "round_bfloat16": _unary(float32, float32, _round_bfloat16),
+    "to_bfloat16": _unary(int16, float32, lambda b, x: b.trunc(b.lshr(b.bitcast(x, _I32), _I32(16)), _I16)),
+    "from_bfloat16": _unary(float32, int16, lambda b, x: b.bitcast(b.shl(b.zext(x, _I32), _I32(16)), _FLOAT)),
+    "to_float16": _unary(int16, float32, lambda b, x: b.bitcast(b.fptrunc(x, _HALF), _I16)),
+    "from_float16": _unary(float32, int16, lambda b, x: b.fpext(b.bitcast(x, _HALF), _FLOAT)),
+}
+
+
+def compile_to_ir(source: str) -> tuple[str, str]:
+    """The name and optimised IR of a C function `void(job)` that any number of threads may enter together."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("NUMBA_DISABLE_JIT is set")
+    run_chunk = numba.njit(define(source, "run_chunk", _SCOPE), inline="always", **_OPTIONS)
+
+    def worker(address: int) -> None:
+        job = pointer(address, int64)
+        table, width = pointer(job[TABLE], int64), job[TABLE_WIDTH]
+        tensor = 0
+        chunk = take_next(address + 8 * NEXT_CHUNK)
+        while chunk < job[CHUNKS]:
+            while tensor + 1 < job[TENSORS] and table[(tensor + 1) * width + FIRST_CHUNK] <= chunk:
+                tensor += 1
+            row = pointer(job[TABLE] + 8 * tensor * width, int64)
+            start = (chunk - row[FIRST_CHUNK]) * CHUNK
+            stop = select(start + CHUNK < row[NUMEL], start + CHUNK, row[NUMEL])
+            run_chunk(row, chunk, start, stop, pointer(job[NUMBERS], float64), pointer(job[FACTORS], float64)[tensor])
+            chunk = take_next(address + 8 * NEXT_CHUNK)
+
+    compiled = numba.cfunc(types.void(int64), **_OPTIONS)(worker)
+    return compiled.native_name, compiled.inspect_llvm()

@@ -1,0 +1,31 @@
+"""Parameters' names, in groups and in messages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._errors import brief
+
+_MOST_LISTED = 5
+
+
+def placeholder_names(group_number: int, count: int) -> list[str]:
+    """Names for an unnamed group beside named ones, a mixture that torch refuses."""
+    return [f"<group {group_number}>.{index}" for index in range(count)]
+
+
+def describe_param(groups: Sequence[dict[str, Any]], param: Tensor) -> str:
+    for number, group in enumerate(groups):
+        names = group.get("param_names", ())
+        for index, candidate in enumerate(group["params"]):
+            if candidate is param:
+                return f"parameter {names[index]!r}" if index < len(names) else f"parameter {index} of group {number}"
+    return "a parameter"
+
+
+def listing(names: Sequence[object]) -> str:
+    shown = ", ".join(map(brief, names[:_MOST_LISTED]))
+    return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"

@@ -1,0 +1,53 @@
+"""The keyword-only options that every fused optimizer takes."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+import torch
+
+from .._errors import ConfigError, choose, fold, under
+from ..backends.selection import BACKENDS
+from .clip import Clip
+
+CHOICES = {
+    "backend": BACKENDS,
+    "rounding": ("nearest", "stochastic", "kahan"),
+    "state_dtype": ("auto", "fp32", "bf16"),
+    "nonfinite": ("auto", "skip", "raise", "propagate"),
+}
+DEFAULTS = {name: choices[0] for name, choices in CHOICES.items()}
+OPTIMIZER_WIDE = ("clip", *CHOICES)
+STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+# torch's arguments that choose an implementation. They are kept in the groups, where torch expects them.
+HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+
+_DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16", "none": "auto"}
+
+
+class Options(TypedDict, total=False):
+    clip: Clip | float | None
+    nonfinite: str
+    backend: str
+    rounding: str
+    state_dtype: str | torch.dtype | None
+    fused: bool | None
+
+
+class TorchOptions(Options, total=False):
+    maximize: bool
+    foreach: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+def read_option(name: str, value: object) -> str:
+    """The standard spelling of an option's value."""
+    with under(name):
+        if name == "state_dtype":
+            spelt = fold(value).removeprefix("torch.")
+            value = _DTYPE_NAMES.get(spelt, spelt)
+            if value == "fp16":
+                raise ConfigError("fp16 state underflows: squares of small gradients become 0. Use bf16 or fp32")
+        return choose(name, value, CHOICES[name])

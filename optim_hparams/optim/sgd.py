@@ -1,0 +1,88 @@
+"""SGD, with L2 or fully decoupled decay."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .._errors import ConfigError
+from ..rules import sgd
+from .decay import DECOUPLED
+from .fused import FusedOptimizer
+from .options import TorchOptions
+from .settings import UNBOUNDED
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _SGDBase(FusedOptimizer, torch.optim.SGD):
+    rule = sgd.SGD
+    _limits: ClassVar = {"momentum": UNBOUNDED, "dampening": 1.0}
+    _takes_sparse_gradients = True
+    _is_adaptive = False
+
+    @classmethod
+    def _check_settings(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+        settings = super()._check_settings(group)
+        if settings["nesterov"] and (settings["momentum"] == 0 or settings["dampening"] != 0):
+            raise ConfigError("Nesterov momentum needs a momentum above 0 and no dampening", ["nesterov"])
+        return settings
+
+
+class SGD(_SGDBase):
+    """Stochastic gradient descent, with L2 weight decay.
+
+    Args:
+        params: Tensors, named tensors or group dicts.
+        lr: Learning rate.
+        momentum: Share of the momentum buffer that each step keeps.
+        dampening: Share of the gradient that is kept out of the buffer.
+        weight_decay: L2 penalty: this times the weight is added to the gradient.
+        nesterov: Use Nesterov momentum.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "nesterov": nesterov}, **options)
+
+
+class DecoupledSGDW(_SGDBase):
+    """SGD with weight decay that follows the schedule but not the base lr, as in Composer.
+
+    Args:
+        params: Tensors, named tensors or group dicts.
+        lr: Learning rate.
+        momentum: Share of the momentum buffer that each step keeps.
+        dampening: Share of the gradient that is kept out of the buffer.
+        weight_decay: Each step at the base lr multiplies the weights by 1 - weight_decay.
+        nesterov: Use Nesterov momentum.
+    """
+
+    decay_style = DECOUPLED
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "nesterov": nesterov}, **options)
