@@ -90,26 +90,30 @@ class Binding:
         self.is_plain = all(a is b for old, new in zip(found, columns) for a, b in zip(old, new))
         self.batch = backend(program, columns, rows, [member.clipped for member in members])
         self._guards = [guard(column) for column in columns]
-        self._has_addresses = backend.name != "torch"
-        self._addresses = self._addresses_of(columns)
+        # A kernel's table holds these addresses; gradients' are entered anew at each step.
+        self._addresses = [
+            list(map(Tensor.data_ptr, column)) if number != GRAD and backend.name != "torch" else None
+            for number, column in enumerate(columns)
+        ]
+        slots = {id(owner): slot for slot, owner in enumerate(state)}
+        self._state_slots = [slots[id(param)] for param in self.params]
 
-    def current_columns(self, state: Mapping) -> list[list[Tensor]] | None:
+    def current_columns(self, all_states: list[dict[str, Any]]) -> list[list[Tensor]] | None:
         """The tensors as they are now, or None if anything differs from when the binding was made."""
+        states = list(map(all_states.__getitem__, self._state_slots))
         try:
-            states = list(map(state.get, self.params))
             columns = self._columns(states)
-            step_addresses = list(map(Tensor.data_ptr, map(_get_step, states)))  # type: ignore[arg-type]
+            step_addresses = list(map(Tensor.data_ptr, map(_get_step, states)))
         except (KeyError, TypeError):  # some state was deleted, or a count became a plain number
+            return None
+        if step_addresses != self._step_addresses or (self.steps != self.steps[self._example_of]).any():
             return None
         if not self.is_plain:
             columns = self._localised(columns)
-        unchanged = (
-            all(check(*column) for check, column in zip(self._guards, columns))
-            and self._addresses_of(columns) == self._addresses
-            and step_addresses == self._step_addresses
-            and (self.steps == self.steps[self._example_of]).all()
-        )
-        return columns if unchanged else None
+        for column, has_same_layout, addresses in zip(columns, self._guards, self._addresses):
+            if not has_same_layout(*column) or (addresses and list(map(Tensor.data_ptr, column)) != addresses):
+                return None
+        return columns
 
     def job(self, columns: list[list[Tensor]], scalars: np.ndarray, seeds: Sequence[int], adaptive: float) -> FusedJob:
         """This step's work. `seeds` has one per row, and `adaptive` is that clipping's threshold, or inf."""
@@ -135,9 +139,6 @@ class Binding:
     def _localised(self, columns: list[list[Tensor]]) -> list[list[Tensor]]:
         grads = list(map(local_gradient, columns[GRAD], self.params))
         return [grads, *(list(map(local, column)) for column in columns[PARAM:])]
-
-    def _addresses_of(self, columns: list[list[Tensor]]) -> list[list[int]]:
-        return [list(map(Tensor.data_ptr, column)) for column in columns[PARAM:]] if self._has_addresses else []
 
     def _seeds(self, row_seeds: Sequence[int]) -> np.ndarray | None:
         """32 bits per tensor from its group's seed, its position and its step: the same on every replica."""

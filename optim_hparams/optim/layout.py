@@ -53,6 +53,7 @@ class Layout:
     conditions: tuple[Any, ...]
     params: list[Tensor]
     idle: list[Tensor]  # those without a gradient
+    state_owners: list[Tensor]  # state is found by position, since hashing a tensor is slow
     bindings: list[Binding]
 
     def jobs(self, optimizer: FusedOptimizer, settings: Settings, policy: Policy, threshold: float) -> list[Job] | None:
@@ -61,11 +62,14 @@ class Layout:
             _conditions(optimizer, settings, policy) != self.conditions
             or not all(map(is_, _all_params(settings), self.params))
             or not all(map(is_, map(get_grad, self.idle), repeat(None)))
+            or len(optimizer.state) != len(self.state_owners)
+            or not all(map(is_, optimizer.state, self.state_owners))
         ):
             return None
         jobs: list[Job] = []
+        states = list(optimizer.state.values())
         for binding in self.bindings:
-            columns = binding.current_columns(optimizer.state)
+            columns = binding.current_columns(states)
             rows = None if columns is None else _coefficient_rows(optimizer, binding, settings, threshold)
             if columns is None or rows is None:
                 return None
@@ -128,7 +132,8 @@ def build_layout(
     bindings = [
         Binding(backend, program, members, optimizer.state) for (backend, program, _), members in batches.items()
     ]
-    return Layout(_conditions(optimizer, settings, policy), list(_all_params(settings)), idle, bindings)
+    conditions = _conditions(optimizer, settings, policy)
+    return Layout(conditions, list(_all_params(settings)), idle, list(optimizer.state), bindings)
 
 
 def _inspect_all(optimizer: FusedOptimizer, settings: Settings, policy: Policy) -> tuple[list[_Entry], list[Tensor]]:

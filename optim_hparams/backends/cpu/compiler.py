@@ -9,6 +9,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import float32, float64, int16, int32, int64, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..source import define
@@ -25,6 +26,15 @@ def _unary(result: Any, argument: Any, build: Callable[[Any, Any], Any]) -> Any:
 
     def typed(_: Any, x: Any) -> Any:
         return result(argument), lambda context, builder, signature, args: build(builder, args[0])
+
+    return intrinsic(typed)
+
+
+def _integer(instruction: str) -> Any:
+    """A 32-bit operation. Numba's own operators widen to 64 bits, which halves the vectors."""
+
+    def typed(_: Any, x: Any, y: Any) -> Any:
+        return int32(int32, int32), lambda context, builder, signature, args: getattr(builder, instruction)(*args)
 
     return intrinsic(typed)
 
@@ -78,6 +88,30 @@ def take_next(_: Any, address: Any) -> Any:
     return int64(int64), build
 
 
+@intrinsic
+def prefer_wide_vectors(_: Any) -> Any:
+    """LLVM stops at 256 bits by default, which leaves the 16-bit kernels bound by arithmetic."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        # llvmlite's own `add` knows no attribute with a value. Inlined, the function would lose it.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        builder.function.attributes.add("noinline")
+
+    return types.void(), build
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start reading a cache line. It never faults, whatever the address."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        byte_pointer = context.get_value_type(types.voidptr)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], byte_pointer), _I32(0), _I32(3), _I32(1)])
+
+    return types.void(int64), build
+
 _SCOPE = {
     "__name__": __name__,
     "float32": float32,
@@ -86,6 +120,8 @@ _SCOPE = {
     "int32": int32,
     "pointer": pointer,
     "select": select,
+    "prefetch": prefetch,
+    **{f"int_{name}": _integer(name) for name in ("add", "mul", "and_", "xor", "ashr")},
     "sqrt": sqrt,
     "add_square": add_square,
     "to_bits": _unary(int32, float32, lambda b, x: b.bitcast(x, _I32)),
@@ -105,6 +141,7 @@ def compile_to_ir(source: str) -> tuple[str, str]:
     run_chunk = numba.njit(define(source, "run_chunk", _SCOPE), inline="always", **_OPTIONS)
 
     def worker(address: int) -> None:
+        prefer_wide_vectors()
         job = pointer(address, int64)
         table, width = pointer(job[TABLE], int64), job[TABLE_WIDTH]
         tensor = 0

@@ -10,28 +10,32 @@ from ..program import GRAD, Program
 from ..source import OPERATORS, indent, spell
 from ..table import ADDRESSES, SCALAR_ROW, SEED
 
-# Numba widens integer arithmetic to 64 bits; the casts let LLVM narrow it again.
+# The processor's own prefetcher stops at each page; asking for lines ahead, a tile at a time, does not.
+_LINE_BYTES = 64
+_UPDATE_TILE, _UPDATE_AHEAD = 64, 512  # elements
+_MEASURE_TILE, _MEASURE_AHEAD = 256, 1024
+
 _SPELLINGS = {
     **OPERATORS,
-    "load": "real(element{detail})",
+    "load": "REAL(element{detail})",
     "neg": "-{0}",
     "abs": "abs({0})",
     "sqrt": "sqrt({0})",
-    "sign": "real({0} > 0) - real({0} < 0)",
+    "sign": "REAL({0} > 0) - REAL({0} < 0)",
     "maximum": "select(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "select(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "where": "select({0}, {1}, {2})",
     "round_bfloat16": "round_bfloat16({0})",
     "round_float16": "from_float16(to_float16({0}))",
     "to_bits": "to_bits(float32({0}))",
-    "from_bits": "real(from_bits({0}))",
+    "from_bits": "REAL(from_bits({0}))",
     "integer": "int32({detail})",
     "index": "int32(i)",
-    "int_add": "int32({0} + {1})",
-    "int_mul": "int32({0} * {1})",
-    "and": "int32({0} & {1})",
-    "xor": "int32({0} ^ {1})",
-    "shift_right": "int32({0} >> {1})",
+    "int_add": "int_add({0}, {1})",
+    "int_mul": "int_mul({0}, {1})",
+    "and": "int_and_({0}, {1})",
+    "xor": "int_xor({0}, {1})",
+    "shift_right": "int_ashr({0}, {1})",
 }
 
 # Numba has no 16-bit floats on the CPU, so they are held as integers: (storage type, load, store).
@@ -42,41 +46,43 @@ _STORAGE = {
     torch.float16: ("int16", "from_float16({})", "to_float16({})"),
 }
 
-_UPDATE = """
-real = {real}
-
+_KERNEL = """
 def run_chunk(row, chunk, start, stop, numbers, factor):
-    clip_factor = real(factor)
-    seed = int32(row[{seed}])
     {setup}
-    for i in range(start, stop):
-        {body}
+    for tile in range(start, stop, {tile}):
+        {prefetches}
+        for i in range(tile, select(tile + {tile} < stop, tile + {tile}, stop)):
+            {body}
+    {finish}
 """
 
-_MEASURE = """
-def run_chunk(row, chunk, start, stop, numbers, factor):
-    grad = pointer(row[{address}], {storage})
-    total = 0.0
-    for i in range(start, stop):
-        total = add_square(total, float64({element}))
-    numbers[chunk] = total
-"""
+
+def _kernel(dtypes: list[torch.dtype], tile: int, ahead: int, setup: list[str], body: list[str], finish: str) -> str:
+    """A loop that runs `body` on each element of a chunk, with tensor `n` loaded as `element<n>`."""
+    pointers, prefetches, loads = [], [], []
+    for n, dtype in enumerate(dtypes):
+        held_as, load, _ = _STORAGE[dtype]
+        pointers += [f"address{n} = row[{ADDRESSES + n}]", f"tensor{n} = pointer(address{n}, {held_as})"]
+        prefetches += [
+            f"prefetch(address{n} + tile * {dtype.itemsize} + {ahead * dtype.itemsize + line})"
+            for line in range(0, tile * dtype.itemsize, _LINE_BYTES)
+        ]
+        loads.append(f"element{n} = " + load.format(f"tensor{n}[i]"))
+    parts = {"setup": indent(pointers + setup, 1), "prefetches": indent(prefetches, 2), "body": indent(loads + body, 3)}
+    return _KERNEL.format(tile=tile, finish=finish, **parts)
 
 
 @functools.cache
 def update_source(program: Program) -> str:
-    storage = [_STORAGE[dtype] for dtype in program.dtypes]
     width = len(program.formulas)
-    setup = [f"scalar{n} = real(numbers[row[{SCALAR_ROW}] * {width} + {n}])" for n in range(width)]
-    setup += [f"tensor{n} = pointer(row[{ADDRESSES + n}], {held_as})" for n, (held_as, _, _) in enumerate(storage)]
-    body = [f"element{n} = " + load.format(f"tensor{n}[i]") for n, (_, load, _) in enumerate(storage)]
-    body += spell(program, _SPELLINGS)
-    body += [f"tensor{n}[i] = " + storage[n][2].format(f"v{value}") for n, value in program.stores.items()]
-    real = _STORAGE[program.compute_dtype][0]
-    return _UPDATE.format(real=real, seed=SEED, setup=indent(setup, 1), body=indent(body, 2))
+    setup = ["clip_factor = REAL(factor)", f"seed = int32(row[{SEED}])"]
+    setup += [f"scalar{n} = REAL(numbers[row[{SCALAR_ROW}] * {width} + {n}])" for n in range(width)]
+    stores = [f"tensor{n}[i] = " + _STORAGE[program.dtypes[n]][2].format(f"v{v}") for n, v in program.stores.items()]
+    text = _kernel(program.dtypes, _UPDATE_TILE, _UPDATE_AHEAD, setup, spell(program, _SPELLINGS) + stores, "")
+    return text.replace("REAL", _STORAGE[program.compute_dtype][0])
 
 
 @functools.cache
 def measure_source(dtype: torch.dtype) -> str:
-    held_as, load, _ = _STORAGE[dtype]
-    return _MEASURE.format(address=ADDRESSES + GRAD, storage=held_as, element=load.format("grad[i]"))
+    body = [f"total = add_square(total, float64(element{GRAD}))"]
+    return _kernel([dtype], _MEASURE_TILE, _MEASURE_AHEAD, ["total = 0.0"], body, "numbers[chunk] = total")
