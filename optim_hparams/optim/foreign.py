@@ -35,7 +35,8 @@ class ForeignJob(Job):
 
     def __init__(self, optimizer: Optimizer, policy: Policy, threshold: float) -> None:
         self._optimizer, self._policy, self._threshold = optimizer, policy, threshold
-        self.params, self._hidden = [], []
+        self.params = []
+        self._hidden: list[Tensor] = []
         for group in optimizer.param_groups:
             with_grads = [param for param in group["params"] if param.grad is not None]
             (self._hidden if group.get("lr_mult") == 0 else self.params).extend(with_grads)

@@ -127,7 +127,7 @@ class FusedOptimizer(ClippingOptimizer):
         if self.decay_style == DECOUPLED:
             for group in settings:
                 self._advisor.review(group)
-        jobs = self._layout and self._layout.jobs(self, settings, policy, threshold)
+        jobs = self._layout.jobs(self, settings, policy, threshold) if self._layout else None
         if self._layout is None or jobs is None:
             self._layout = None
             self._layout = build_layout(self, settings, policy, work.undo)

@@ -42,7 +42,7 @@ def check_operands(param: Tensor, grad: Tensor, state: dict[str, Any], names: li
         raise ValueError(f"it is {_describe(param)}, but its gradient is {_describe(grad)}")
     if repeats_elements(param):
         raise ValueError("it is an expanded view, whose elements share memory")
-    tensors = {"the parameter": param, "its gradient": grad}
+    tensors: dict[str, Tensor | None] = {"the parameter": param, "its gradient": grad}
     for name in names:
         value = local(state.get(name))
         if value is not None and (not isinstance(value, Tensor) or value.shape != param.shape):

@@ -56,7 +56,7 @@ class FusedRestorer(Restorer):
             raise ValueError(f"the checkpoint is not from {self._name}: its groups {' and '.join(clues)}")
         if saved.pop("buffer", None) is not None:  # torch_optimizer.RAdam's cache; that class scales its decay by lr
             saved["decoupled_weight_decay"] = True
-        saved["decay_lr"] = float(saved.get("initial_lr", saved["lr"]))
+        saved["decay_lr"] = float(saved["initial_lr" if "initial_lr" in saved else "lr"])
 
         decay = saved.get("weight_decay", 0)
         if self.optimizer.decay_style_of(current) == DECOUPLED:

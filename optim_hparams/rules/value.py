@@ -49,7 +49,7 @@ class Value:
     __mul__, __rmul__ = _arithmetic("mul"), _arithmetic("mul", reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("div"), _arithmetic("div", reflected=True)
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
-    __eq__, __ne__ = map(_comparison, ("eq", "ne"))  # type: ignore[assignment]
+    __eq__, __ne__ = map(_comparison, ("eq", "ne"))
 
     __bool__ = _refused("`if`, `and`, `or`, `max` or `min` on a number (branch on a bool coefficient, or use where)")
     __float__ = __int__ = __index__ = _refused("functions of the math module")

@@ -112,6 +112,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
     return types.void(int64), build
 
+
 _SCOPE = {
     "__name__": __name__,
     "float32": float32,

@@ -1,0 +1,41 @@
+"""What several commands share."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .._errors import printable
+from ..config.reading import read
+from ..hparams.lookup import Lookup
+from ..recipe import Recipe
+from ..trainer.settings import Settings
+
+
+def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
+    Recipe.add_arguments(parser)
+    parser.add_argument("--ignore", action="append", default=[], metavar="KEY", help="a top-level key to leave alone")
+
+
+def read_with_settings(args: argparse.Namespace) -> tuple[Recipe, Settings]:
+    source = args.recipe_file or {}
+    reading = read(source, args.recipe_overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
+    return Recipe._from_sections(reading.sections), Settings.read(reading.whole, args)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console()
+    (console if console.is_terminal else Console(width=1000)).print(table)  # piped rows stay whole, for grep

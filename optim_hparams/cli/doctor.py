@@ -1,0 +1,75 @@
+"""Check and time each back end on this machine, and say why one is unavailable."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import platform
+import statistics
+import time
+
+import torch
+
+from ..backends.cpu import cache
+from ..backends.selection import triton_is_interpreted
+from ..hparams.optimizers import BUILT_IN
+from ..optim import AdamW, BackendError, check_backends
+from .common import print_table
+
+_TENSORS, _BYTES_PER_ELEMENT, _REPEATS = 16, 28, 7
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+def _time(backend: str, device: str) -> str:
+    """An AdamW step in fp32, on more memory than a cache holds."""
+    size = 2**20 if device == "cpu" else 2**22
+    params = [torch.randn(size, device=device) for _ in range(_TENSORS)]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizer = AdamW(params, backend=backend)
+    seconds = []
+    for _ in range(_REPEATS):
+        started = time.perf_counter()
+        optimizer.step()
+        params[-1][0].item()  # waits for the device
+        seconds.append(time.perf_counter() - started)
+    median, elements = statistics.median(seconds), _TENSORS * size
+    bandwidth = elements * _BYTES_PER_ELEMENT / median
+    return f"{median * 1e3:.1f} ms for {elements / 1e6:.0f}M elements, {bandwidth / 1e9:.0f} GB/s"
+
+
+def _examine(backend: str, device: str) -> tuple[str, str]:
+    """The verdict, and the figures or the cause."""
+    if backend == "torch":
+        return "ok", _time(backend, device)
+    if device == "cuda" and not torch.cuda.is_available():
+        is_gpu_build = torch.version.cuda or torch.version.hip
+        return "unavailable", "torch finds no GPU" if is_gpu_build else "this is a CPU build of torch"
+    try:
+        errors = [
+            check_backends(cls.optimizer_cls, backends=[backend], lr=0.01, weight_decay=1e-4, clip=1.0)[backend]  # type: ignore[arg-type]
+            for cls in BUILT_IN.values()
+        ]
+    except BackendError as error:
+        return "unavailable", str(error).partition(": ")[2]
+    except AssertionError as error:
+        return "WRONG", str(error)
+    speed = "interpreted, so not timed" if backend == "triton" and triton_is_interpreted() else _time(backend, device)
+    return "ok", f"{speed}; {len(errors)} optimizers within {max(errors):.0e} of torch"
+
+
+def run(args: argparse.Namespace) -> int:
+    print(f"Python {platform.python_version()}, torch {torch.__version__}, {_version('numba')}, {_version('triton')}")
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no CUDA or ROCm GPU"
+    print(f"{platform.machine()}, {torch.get_num_threads()} threads, {gpu}; kernel cache in {cache.directory()}\n")
+    devices = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
+    pairs = [("cpu", "cpu"), ("triton", "cpu" if triton_is_interpreted() else "cuda"), *(("torch", d) for d in devices)]
+    rows = [(backend, device, *_examine(backend, device)) for backend, device in pairs]
+    print_table(("back end", "device", "status", "details"), rows)
+    return int(any(status == "WRONG" for _, _, status, _ in rows))

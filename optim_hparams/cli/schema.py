@@ -1,0 +1,112 @@
+"""Print a JSON Schema of recipes, for an editor's completion."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from .._decode import field_type
+from ..groups.kinds import NO_DECAY_KINDS
+from ..hparams import (
+    ClipHparams,
+    KernelHparams,
+    LayerDecayHparams,
+    ParamGroupsHparams,
+    optimizer_registry,
+    scheduler_registry,
+)
+from ..hparams.base import annotations_of, default_of
+from ..hparams.groups import RuleHparams
+from ..optim.clip import CLIP_TYPES
+from ..optim.options import CHOICES
+
+Schema = dict[str, Any]
+
+_NULL = {"type": "null"}
+_TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
+_REFERENCE = {"type": "string", "pattern": r"\$\{"}
+# A YAML 1.1 parser hands 1e-3 over as text.
+_NUMBER = {"type": ["number", "string"], "pattern": r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$|\$\{"}
+_SCALARS: dict[Any, Schema] = {
+    float: _NUMBER,
+    int: _NUMBER,
+    str: {"type": "string"},
+    bool: {"anyOf": [{"type": "boolean"}, _REFERENCE]},
+}
+
+
+def _any_of(*options: Schema) -> Schema:
+    return options[0] if len(options) == 1 else {"anyOf": list(options)}
+
+
+def _one_or_list(item: Schema) -> Schema:
+    return _any_of({"type": "array", "items": item}, item)
+
+
+def _value(annotation: Any) -> Schema:
+    items, is_list, is_optional = field_type(annotation)
+    item = _any_of(*(_SCALARS.get(kind, {}) for kind in items))
+    return _any_of(_one_or_list(item) if is_list else item, *[_NULL] * is_optional)
+
+
+def _section(cls: Any, **special: Schema) -> Schema:
+    """Nothing is marked as required, since another file or a flag may supply it."""
+    properties = {}
+    for field in dataclasses.fields(cls):
+        schema = special.get(field.name) or _value(annotations_of(cls)[field.name])
+        properties[field.name] = {**schema, "description": field.metadata.get("doc", "")}
+        if (default := default_of(field)) is not dataclasses.MISSING:
+            properties[field.name]["default"] = default
+    described = {"description": (cls.__doc__ or "").strip().partition("\n")[0], "properties": properties}
+    return {"type": ["object", "null"], **described, "additionalProperties": False}
+
+
+def _choice(classes: Mapping[str, Any]) -> Schema:
+    properties = {key: _section(cls) for key, cls in classes.items()}
+    named = {"type": "object", "properties": properties, "additionalProperties": False, "maxProperties": 1}
+    return _any_of(named, {"enum": list(classes)})
+
+
+def recipe_schema() -> Schema:
+    optimizer, schedule = {"$ref": "#/definitions/optimizer"}, {"$ref": "#/definitions/schedule"}
+    schedules = _any_of(_one_or_list(schedule), _NULL)
+    aliases = [f"{key}_with_warmup" for key in ("cosine", *scheduler_registry)]
+
+    rule = _section(RuleHparams)
+    rule["properties"]["optimizer"] = optimizer
+    for cls in optimizer_registry.values():
+        for name, schema in _section(cls)["properties"].items():
+            rule["properties"].setdefault(name, {"description": schema["description"]})
+    groups = _section(
+        ParamGroupsHparams,
+        no_decay=_one_or_list({"enum": [*NO_DECAY_KINDS, "all"]}),
+        layer_decay=_any_of(_section(LayerDecayHparams), _NUMBER),
+        rules={"type": ["object", "null"], "additionalProperties": rule},
+    )
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "optim_hparams recipe",
+        "type": "object",
+        "properties": {
+            "inherits": {**_TEXTS, "description": "Files to build on, relative to this one."},
+            "optimizer": optimizer,
+            "param_groups": groups,
+            "clip": _any_of(_section(ClipHparams, type={"enum": list(CLIP_TYPES)}, scheduler=schedules), _NUMBER),
+            "scheduler": schedules,
+            "max_duration": {"type": ["string", "integer", "null"], "description": "The run's length, such as 90ep."},
+            "kernel": _section(KernelHparams, **{name: {"enum": list(choices)} for name, choices in CHOICES.items()}),
+        },
+        "definitions": {
+            "optimizer": _choice(optimizer_registry),
+            "schedule": _choice(
+                {k: scheduler_registry[k] for k in (*scheduler_registry, *aliases) if k in scheduler_registry}
+            ),
+        },
+    }
+
+
+def run(args: argparse.Namespace) -> None:
+    print(json.dumps(recipe_schema(), indent=1))

@@ -1,0 +1,53 @@
+"""Print a commented recipe for an optimizer."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from typing import Any
+
+from .._errors import printable
+from ..config.yaml_io import dump
+from ..hparams import KernelHparams
+from ..hparams.base import default_of
+from ..hparams.lookup import Lookup
+
+_OPTIONAL_SECTIONS = """
+# The other sections are optional, and one that is absent does nothing.
+
+# param_groups:
+#   no_decay: [bias, norm, embedding]
+#   rules:
+#     head: {match: "head.*", lr_mult: 10}
+
+# clip: 1.0
+
+# scheduler:
+#   cosine_decay: {t_warmup: 5%, alpha_f: 0.1}
+# max_duration: 15ep
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", help="an optimizer, as `list` shows it")
+
+
+def _field_lines(cls: Any) -> list[str]:
+    settings, comments = [], []
+    for field in dataclasses.fields(cls):
+        value, comment = default_of(field), field.metadata.get("doc", "")
+        if value is dataclasses.MISSING:
+            value, comment = field.metadata.get("template_default", value), f"Required. {comment}"
+        settings.append(dump({field.name: None if value is dataclasses.MISSING else value}).strip())
+        comments.append(printable(comment))
+    width = max(map(len, settings), default=0)
+    return [f"{setting:{width}}  # {comment}" for setting, comment in zip(settings, comments)]
+
+
+def run(args: argparse.Namespace) -> None:
+    lookup = Lookup()
+    cls = lookup.hparams_class(args.name)
+    print(f"optimizer:\n  {lookup.key('optimizer', args.name)}:")
+    print(*(f"    {line}" for line in _field_lines(cls)), _OPTIONAL_SECTIONS, sep="\n")
+    if cls._is_fused():
+        print("# kernel:", *(f"#   {line}" for line in _field_lines(KernelHparams)), sep="\n")

@@ -1,0 +1,97 @@
+"""Train a model with a recipe: a small net on scikit-learn's digits, or your own task."""
+
+from __future__ import annotations
+
+import argparse
+import warnings
+from pathlib import Path
+from typing import Any
+
+from .._errors import ConfigError, printable
+from ..config import interpolation, yaml_io
+from ..recipe import Recipe
+from ..trainer import folder as files
+from ..trainer.loop import Trainer
+from ..trainer.processes import joined
+from ..trainer.task import require_extra
+from .common import add_recipe_arguments, positive, read_with_settings
+from .plots import plot_history
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    return key, value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--task", metavar="PKG:FUNCTION", help="code to import and run for the model, data and loss")
+    parser.add_argument("--task-arg", action="append", type=_pair, metavar="KEY=VALUE", help="an argument of the task")
+    parser.add_argument("--batch-size", "--batch_size", type=int, metavar="N", help="over all processes (default: 64)")
+    parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
+    parser.add_argument("--device", help="default: a GPU if there is one")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", help="default: runs/<file>; numbered if it is taken"
+    )
+    parser.add_argument("--save-every", type=positive, metavar="STEPS", help="default: every epoch")
+    parser.add_argument(
+        "--resume", nargs="?", const="", metavar="DIR", help="continue that run, or the output's latest"
+    )
+
+
+def _run_to_resume(given: str, output: Path) -> Path:
+    folder = Path(given) if given else files.latest(output)
+    folder = folder.parent if folder.name == files.CHECKPOINT else folder
+    if not (folder / files.CHECKPOINT).is_file():
+        raise ConfigError(f"cannot resume: there is no {folder / files.CHECKPOINT}")
+    return folder
+
+
+def run(args: argparse.Namespace) -> None:
+    require_extra("matplotlib")
+    output = args.output or Path("runs", Path(args.recipe_file or "run").stem)
+    folder = None if args.resume is None else _run_to_resume(args.resume, output)
+    if folder is not None:
+        if args.resume and args.output:
+            raise ConfigError("a resumed run stays in its own folder: pass --resume DIR or --output, not both")
+        args.recipe_file = args.recipe_file or str(folder / files.RECIPE)
+    recipe, settings = read_with_settings(args)
+
+    with joined(args.device) as world:
+        trainer = Trainer(recipe, settings, world)
+        if folder is not None:
+            trainer.resume(folder)
+        if world.rank > 0:
+            trainer.run(None, args.save_every)
+            return
+        if folder is not None and Recipe.load(folder / files.RECIPE) != recipe:
+            warnings.warn(
+                f"the recipe differs from {folder / files.RECIPE}, and replaces it from here on", stacklevel=1
+            )
+        folder = folder or files.create(output)
+        files.write_text(
+            folder / files.RECIPE, recipe.to_yaml() + yaml_io.dump(interpolation.escape(settings.to_dict()))
+        )
+        metrics = trainer.run(folder, args.save_every)
+        files.write_metrics(folder, metrics)
+        plot_history(folder / files.PLOT, metrics["history"])
+        _report(metrics, str(world.device), folder)
+
+
+def _report(metrics: dict[str, Any], device: str, folder: Path) -> None:
+    losses = metrics["history"]["loss"]
+    print(
+        f"{metrics['steps']} steps on {device} in {metrics['seconds']:.1f} s; loss {losses[0]:.4f} -> {losses[-1]:.4f}"
+    )
+    names = {"cpu": "the cpu kernel", "triton": "the triton kernel", "torch": "the torch back end"}
+    used = [f"{names.get(name, 'unfused code')} ({count} tensors)" for name, count in metrics["backends"].items()]
+    if used:
+        print(f"stepped by {' and '.join(used)}")
+    if metrics["skipped_steps"]:
+        print(f"skipped {metrics['skipped_steps']} steps with non-finite gradients")
+    if "held_out_loss" in metrics:
+        accuracy = f", accuracy {metrics['held_out_accuracy']:.2%}" if "held_out_accuracy" in metrics else ""
+        print(f"held-out loss {metrics['held_out_loss']:.4f}{accuracy}")
+    print(f"wrote {printable(str(folder))}")

@@ -1,0 +1,124 @@
+"""Joining a user's argparse parser.
+
+Overrides cannot be declared in advance, as they hold rule names and depend on the optimizer. So they are
+taken out of the words before the parser sees them, and whatever is not ours stays the parser's to judge.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._errors import fold
+from .dialects import DIALECTS
+from .flags import ASSIGNMENT, is_flag
+from .node import SECTIONS
+from .overrides import BETA_FLAGS, section_of
+
+_SWITCH_VALUE = re.compile(r"true|false|yes|no|on|off", re.IGNORECASE)
+_NUMERIC = re.compile(r"[-+(\[]*\.?\d[\w.%+-]*[,)\]]*")
+_LISTS_OF_TEXT = ("nodecay", "match", "type", "exclude", "layers")
+_OVERRIDES_HELP = (
+    "Any key can be overridden: --optimizer sgd, --lr 1e-4, --betas 0.9 0.95, --clip 1.0, "
+    "--scheduler.t_warmup 5%, param_groups.rules.head.lr_mult=5. With an optimizer chosen, --help lists its flags."
+)
+
+
+class Field(NamedTuple):
+    default: Any  # None if it has none
+    help: str
+
+
+# From a file, a section, a dialect and a named optimizer (each may be None) to the optimizer's name and fields.
+Lookup = Callable[[str | None, str | None, str | None, str | None], tuple[str | None, Mapping[str, Field]]]
+
+
+def add_arguments(parser: argparse.ArgumentParser, lookup: Lookup) -> None:
+    group = parser.add_argument_group("recipe", _OVERRIDES_HELP)
+    file_flags = [flag for flag in ("-f", "--file", "--recipe") if flag not in parser._option_string_actions]
+    group.add_argument(*file_flags, dest="recipe_file", metavar="FILE", help="a YAML or JSON file")
+    group.add_argument(
+        "--section", dest="recipe_section", metavar="A.B", help="the block to read, if there are several"
+    )
+    group.add_argument("--dialect", dest="recipe_dialect", choices=DIALECTS, help="whose file it is, if in doubt")
+    parse_known_args = parser.parse_known_args
+
+    def parse_with_overrides(args: Sequence[str] | None = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        words = list(sys.argv[1:] if args is None else args)
+        file = _value_of(words, *file_flags) or parser.get_default("recipe_file")
+        chosen = _value_of(words, "--optimizer", "optimizer")
+        name, fields = lookup(file, _value_of(words, "--section"), _value_of(words, "--dialect"), chosen)
+        if name is not None and {"-h", "--help"} & set(words):
+            _describe_fields(parser, name, fields)
+        overrides, rest = _take_overrides(words, fields, parser._option_string_actions)
+        namespace, extras = parse_known_args(rest, namespace)
+        namespace.recipe_overrides = overrides
+        namespace._recipe_flags = [f"--{key}" for key in (*fields, *SECTIONS)]  # to suggest, for a misspelt one
+        return namespace, extras
+
+    parser.parse_known_args = parse_with_overrides  # type: ignore[method-assign, assignment]
+
+
+def _value_of(words: list[str], *flags: str) -> str | None:
+    found = None
+    for word, following in zip(words, [*words[1:], None]):
+        name, equals, value = word.partition("=")
+        if name in flags and (equals or is_flag(name)):
+            found = value if equals else following
+    return found
+
+
+def _describe_fields(parser: argparse.ArgumentParser, optimizer: str, fields: Mapping[str, Field]) -> None:
+    group = parser.add_argument_group(f"flags of {optimizer}")
+    if "betas" in fields and "beta1" not in fields:
+        betas = zip(BETA_FLAGS, fields["betas"].default or ())
+        fields = {**fields, **{flag: Field(beta, "One of betas.") for flag, beta in betas}}
+    for name, (default, text) in fields.items():
+        if f"--{name}" not in parser._option_string_actions:
+            style: Any = {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else {"metavar": "X"}
+            note = "no default" if default is None else f"default: {default}"
+            group.add_argument(
+                f"--{name}", default=argparse.SUPPRESS, help=f"{text} ({note})".replace("%", "%%"), **style
+            )
+
+
+def _take_overrides(
+    words: list[str], fields: Mapping[str, Field], declared: Mapping[str, argparse.Action]
+) -> tuple[list[str], list[str]]:
+    """Our words, and the rest."""
+    switches = {fold(name) for name, field in fields.items() if isinstance(field.default, bool)}
+    switches |= {f"no{name}" for name in switches} | {"freeze", "applylrmulttowd"}
+    short = {*map(fold, fields), *BETA_FLAGS, *switches}
+    ours: list[str] = []
+    rest: list[str] = []
+    index = 0
+    while index < len(words) and words[index] != "--":
+        word = words[index]
+        is_their_value = index > 0 and words[index - 1] in declared and declared[words[index - 1]].nargs != 0
+        name = word.partition("=")[0]
+        keys = name.lstrip("-+").split(".")
+        is_override = word.startswith("--") or (ASSIGNMENT.fullmatch(word) and not is_their_value)
+        count = 1
+        if is_override and name not in declared and (section_of(keys[0]) or fold(keys[0]) in short):
+            count += 0 if "=" in word else _value_count(keys, words[index + 1 :], switches)
+            ours += words[index : index + count]
+        else:
+            rest.append(word)
+        index += count
+    return ours, rest + words[index:]
+
+
+def _value_count(keys: list[str], following: list[str], switches: set[str]) -> int:
+    """How many of the next words belong to a flag, and are not the parser's positional arguments."""
+    key = fold(keys[-1])
+    for count, word in enumerate(following):
+        if key in switches:
+            belongs = count == 0 and _SWITCH_VALUE.fullmatch(word) is not None
+        else:
+            belongs = count == 0 or _NUMERIC.fullmatch(word) is not None or (key in _LISTS_OF_TEXT and len(keys) > 1)
+        if not belongs or is_flag(word) or ASSIGNMENT.fullmatch(word):
+            return count
+    return len(following)

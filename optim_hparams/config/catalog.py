@@ -1,0 +1,23 @@
+"""What this package needs to be told about the registries, which it may not import."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+
+class Catalog(Protocol):
+    def key(self, kind: str, name: str) -> str | None:
+        """The registered key of the `optimizer` or `scheduler` that `name` spells."""
+
+    def miss(self, name: str) -> str:
+        """Why there is no optimizer `name`, with the nearest one."""
+
+    def defaults(self, optimizer: str) -> dict[str, Any]:
+        """Each field's default; None where it has none."""
+
+    def source(self, optimizer: str) -> str:
+        """The package that it comes from."""
+
+    def decay_style(self, optimizer: str, settings: Mapping[str, Any]) -> str:
+        """In words."""

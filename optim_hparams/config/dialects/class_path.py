@@ -1,0 +1,85 @@
+"""Blocks that name a class: Hydra's, torchtune's and LightningCLI's. The class is looked up by name, never imported."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ..._errors import fold
+from ..node import Node
+from .view import View, norm_clip, take, with_defaults
+
+CLASS_KEYS = ("_target_", "_component_", "class_path")
+
+_PLACES = (("optimizer",), ("model", "optimizer"), ("model", "init_args", "optimizer"))
+_BOOKKEEPING = ("_partial_", "_convert_", "_recursive_")
+_LEFT_BEHIND = (
+    "lr_scheduler", "model.scheduler", "model.lr_scheduler", "model.init_args.scheduler",
+    "model.init_args.lr_scheduler", "optimizer_in_bwd", "max_grad_norm", "grad_clip", "gradient_clip_val",
+)  # fmt: skip
+# Packages whose classes behave as the registry's entries of the same name do.
+_KNOWN_PACKAGES = ("", "torch", "torch_optimizer", "optim_hparams", "composer", "llmfoundry")
+
+
+def _class_key(node: Node | None) -> str | None:
+    return next((key for key in CLASS_KEYS if node is not None and key in node.children), None)
+
+
+def _blocks(view: View) -> list[tuple[str, ...]]:
+    nested: list[tuple[str, ...]] = [path for path in _PLACES if _class_key(view.node.find(*path))]
+    key = _class_key(view.node)
+    if nested or key is None or view.has("optimizer"):
+        return nested
+    name = str(view.node.children[key].value)
+    return [()] if "optim" in name or view.has("lr") or view.catalog.key("optimizer", name.rpartition(".")[2]) else []
+
+
+def detect(view: View) -> bool:
+    return bool(_blocks(view))
+
+
+def read(view: View) -> dict[str, Any]:
+    blocks = _blocks(view)
+    if view.has("optimizer") and blocks and blocks[0] != ("optimizer",):
+        blocks.insert(0, ("optimizer",))
+    if len(blocks) > 1:
+        raise view.node.error(f"there are several optimizers: pick --section {' or '.join(map('.'.join, blocks))}")
+    if not blocks:
+        raise view.node.error(f"no optimizer block has any of {', '.join(CLASS_KEYS)}")
+    view.note_if_set(*_LEFT_BEHIND)
+    clip = norm_clip(view.get("clip_grad_norm"))
+    if clip is None:
+        kind = view.get("trainer", "gradient_clip_algorithm") or "norm"
+        clip = norm_clip(view.get("trainer", "gradient_clip_val"), kind)
+    return {"optimizer": _optimizer(view, blocks[0]), "clip": clip, "scheduler": view.native_schedule()}
+
+
+def _optimizer(view: View, path: tuple[str, ...]) -> Node:
+    settings = {key: node for key, node in view.settings(*path).items() if key not in _BOOKKEEPING}
+    named_at = settings.pop(_class_key(Node(settings)) or "")
+    for holder in ("init_args", "dict_kwargs"):
+        if take(settings, holder) is not None:
+            settings.update(view.settings(*path, holder))
+    dotted = named_at.read(str, *path)
+    package, name = dotted.partition(".")[0] if "." in dotted else "", dotted.rpartition(".")[2]
+    name, settings = drop_torch_extras(name, settings)
+    key = view.catalog.key("optimizer", name)
+    defaults = {"decoupled_weight_decay": False} if key == "radam" and package in ("", "torch") else {}
+    optimizer = view.optimizer(name, named_at, with_defaults(settings, defaults), shown=dotted)
+    if key is not None and package == "torch_optimizer" and view.catalog.source(key) == "torch":
+        return replace(optimizer, problem=f"{dotted} is not the registry's {key}, which is torch's")
+    if key is not None and package not in _KNOWN_PACKAGES and view.catalog.source(key) != package:
+        view.not_carried.append(f"the defaults of {dotted}, which is read as {view.catalog.source(key)}'s {key}")
+    return optimizer
+
+
+def drop_torch_extras(name: str, settings: dict[str, Node]) -> tuple[str, dict[str, Any]]:
+    """Leave out torch's hints, and its arguments that are no fields while they are off."""
+    for hint in ("params", "fused", "foreach"):
+        take(settings, hint)
+    for key in list(settings):
+        if fold(key) in ("maximize", "capturable", "differentiable") and not settings[key].read(bool | None, key):
+            del settings[key]
+    if fold(name) == "adam" and (switch := take(settings, "decoupled_weight_decay")) and switch.read(bool, name):
+        return "adamw", with_defaults(settings, {"weight_decay": 0.0})
+    return name, settings

@@ -1,0 +1,116 @@
+"""A part of a file, as a dialect's reader sees it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..._errors import fold
+from ..catalog import Catalog
+from ..interpolation import Resolver
+from ..node import Node
+
+_OFF: tuple[Any, ...] = (None, [], False, "false", "no", "0")
+_NO_THRESHOLD = re.compile(r"-\d*\.?\d+\.?|0(\.0*)?|\.?inf", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class View:
+    node: Node
+    path: tuple[str, ...]
+    resolver: Resolver
+    catalog: Catalog
+    not_carried: list[str] = field(default_factory=list)  # shared by all views of a file
+
+    def has(self, *path: str) -> bool:
+        """It never raises, so it may look at parts of the file that are not ours."""
+        return self.node.find(*path) is not None
+
+    def showing(self, children: dict[str, Node]) -> View:
+        return replace(self, node=replace(self.node, value=children))
+
+    def child(self, name: str) -> Node | None:
+        """Unresolved. Two spellings of the key are an error."""
+        found = [node for key, node in self.node.children.items() if fold(key) == fold(name)]
+        if len(found) > 1:
+            raise found[1].error(f"duplicate key, first given at {found[0].place}", *self.path, name)
+        return found[0] if found else None
+
+    def inside(self, *path: str) -> View | None:
+        if not path:
+            return self
+        if not self.has(path[0]):
+            return None
+        node, here = self.child(path[0]), (*self.path, self.node.key_for(path[0]) or path[0])
+        assert node is not None
+        inner = replace(
+            self, node=self.resolver.resolve(node, here) if isinstance(node.value, str) else node, path=here
+        )
+        if path[1:] and inner.has(path[1]):
+            inner.node.check(*here)
+        return inner.inside(*path[1:])
+
+    def whole(self) -> Node:
+        return self.resolver.resolve(self.node, self.path)
+
+    def get(self, *path: str) -> Node | None:
+        """The resolved node, or None if it is absent or null."""
+        inner = self.inside(*path)
+        node = inner.whole() if inner else None
+        return node if node is not None and (node.value is not None or node.problem) else None
+
+    def read(self, kind: Any, *path: str, default: Any = None) -> Any:
+        node = self.get(*path)
+        return default if node is None else node.read(kind, *self.path, *path)
+
+    def settings(self, *path: str) -> dict[str, Node]:
+        """A mapping's entries, resolved. An absent mapping has none."""
+        node = self.get(*path)
+        if node is not None and (node.problem or not isinstance(node.value, dict)):
+            raise node.error(node.problem or "expected `key: value` pairs", *self.path, *path)
+        return dict(node.children) if node else {}
+
+    def note_if_set(self, *dotted_paths: str) -> None:
+        """List settings about optimisation that a recipe has no place for, unless they are off."""
+        for dotted in dotted_paths:
+            node = self.node.find(*dotted.split("."))
+            if node is not None and (node.value.lower() if isinstance(node.value, str) else node.value) not in _OFF:
+                self.not_carried.append(".".join((*self.path, dotted)))
+
+    def native_schedule(self) -> Node | None:
+        """A `scheduler` in our own form. Another tool's is noted as left behind."""
+        node = self.node.find("scheduler")
+        first = node.value[0] if node and node.value and isinstance(node.value, list) else node
+        names = [] if first is None else [first.value] if isinstance(first.value, str) else list(first.children)
+        if len(names) == 1 and self.catalog.key("scheduler", names[0]):
+            return self.get("scheduler")
+        self.note_if_set("scheduler")
+        return None
+
+    def optimizer(self, name: str, named_at: Node, settings: dict[str, Any], shown: str | None = None) -> Node:
+        """The native `optimizer` section."""
+        key = self.catalog.key("optimizer", name)
+        if key is None:
+            problem = named_at.problem or f"{shown or name} is not in the registry: {self.catalog.miss(name)}"
+            return replace(named_at.holding({name: settings}), problem=problem)
+        return named_at.holding({key: settings})
+
+
+def take(settings: dict[str, Node], name: str) -> Node | None:
+    """Remove and return the entry that spells `name`."""
+    key = next((key for key in settings if fold(key) == fold(name)), None)
+    return None if key is None else settings.pop(key)
+
+
+def with_defaults(settings: dict[str, Node], defaults: dict[str, Any]) -> dict[str, Any]:
+    """`settings`, plus the other tool's defaults for what they leave out."""
+    given = set(map(fold, settings))
+    return {**{key: value for key, value in defaults.items() if fold(key) not in given}, **settings}
+
+
+def norm_clip(threshold: Node | None, kind: Node | str = "norm") -> Node | None:
+    """The native `clip` section. Other tools turn clipping off with 0, a negative number or inf."""
+    if threshold is None or _NO_THRESHOLD.fullmatch(str(threshold.value).strip()):
+        return None
+    return threshold.holding({"type": kind, "threshold": threshold})

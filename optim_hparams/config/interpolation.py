@@ -1,0 +1,106 @@
+"""`${a.b}`, which stands for another key of the same file. Resolvers such as `${oc.env:X}` are never run."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from .._errors import ConfigError, Key, brief
+from .node import MAX_DEPTH, Node
+
+Path = tuple[Key, ...]
+
+_REFERENCE = re.compile(r"(?<!\\)(\\*)\$\{(?:([^{}]*)\})?")
+_MOST_COPIED = 100_000  # values and characters, so that references cannot blow a small file up
+
+
+def escape(data: Any) -> Any:
+    """`data` with its text protected from being read as a reference, in OmegaConf's way."""
+    if isinstance(data, dict):
+        return {key: escape(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return list(map(escape, data))
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", data) if isinstance(data, str) else data
+
+
+class _UnresolvedError(Exception):
+    pass
+
+
+class Resolver:
+    def __init__(self, root: Node) -> None:
+        self._root = root
+        self._copied = 0
+
+    def resolve(self, node: Node, path: Path, following: tuple[Path, ...] = ()) -> Node:
+        """`node`, which is at `path`, with its references replaced. One that fails becomes the value's problem."""
+        if following:
+            self._spend(1, node)
+        if len(path) + len(following) > 2 * MAX_DEPTH:
+            return replace(node, value="", problem=f"the nesting is deeper than the limit of {MAX_DEPTH}")
+        if isinstance(node.value, dict):
+            return replace(node, value={k: self.resolve(v, (*path, k), following) for k, v in node.value.items()})
+        if isinstance(node.value, list):
+            return replace(node, value=[self.resolve(v, (*path, i), following) for i, v in enumerate(node.value)])
+        if node.is_literal or node.problem or not isinstance(node.value, str) or "${" not in node.value:
+            return node
+        try:
+            return replace(self._substitute(node, path, following), place=node.place, is_literal=True)
+        except _UnresolvedError as error:
+            return replace(node.left_open(str(error)), is_literal=True)
+
+    def _substitute(self, node: Node, path: Path, following: tuple[Path, ...]) -> Node:
+        whole = _REFERENCE.fullmatch(node.value)
+        if whole and not whole[1]:
+            return self._follow(whole, path, following)
+
+        def text_of(match: re.Match[str]) -> str:
+            slashes = "\\" * (len(match[1]) // 2)
+            if len(match[1]) % 2:
+                return slashes + "${"
+            target = self._follow(match, path, following)
+            if target.problem or isinstance(target.value, dict | list):
+                raise _UnresolvedError(target.problem or f"{brief(match[0])} is not a single value")
+            self._spend(len(str(target.value)), node)
+            return slashes + str(target.value)
+
+        # An escaped `${` ends its match at once, so that what follows it is read afresh.
+        pieces, position = [], 0
+        while match := _REFERENCE.search(node.value, position):
+            pieces += [node.value[position : match.start()], text_of(match)]
+            position = match.end(1) + 2 if len(match[1]) % 2 else match.end()
+        return Node("".join(pieces) + node.value[position:])
+
+    def _follow(self, match: re.Match[str], path: Path, following: tuple[Path, ...]) -> Node:
+        name = (match[2] or "").strip()
+        if not name or ":" in name:
+            raise _UnresolvedError(
+                f"the interpolation {brief(match.string)} is no plain key, and resolvers are not run"
+            )
+        if path in following or len(following) >= MAX_DEPTH:
+            raise _UnresolvedError(
+                f"the interpolation ${{{name}}} goes round in a cycle, or through over {MAX_DEPTH} keys"
+            )
+        dots = len(name) - len(name.lstrip("."))
+        target: Path = (*(path[:-dots] if dots else ()), *re.findall(r"[^.\[\]]+", name))
+        if not dots and target and path[:1] == ("parameters",) and self._root.key_for(target[0]) is None:
+            target = ("parameters", *target)  # a launcher hands that block to llm-foundry as a file of its own
+        node = self._root
+        for depth, key in enumerate(target):
+            if isinstance(node.value, str):  # the way leads through another reference
+                node = self.resolve(node, target[:depth], (*following, path))
+            if node.problem:
+                return node
+            if isinstance(node.value, list) and re.fullmatch(r"[0-9]{1,9}", str(key)) and int(key) < len(node.value):
+                node = node.value[int(key)]
+            elif (spelt := node.key_for(key)) is not None:
+                node = node.children[spelt]
+            else:
+                raise _UnresolvedError(f"the interpolation ${{{name}}} names a key that is not in this file")
+        return self.resolve(node, target, (*following, path))
+
+    def _spend(self, amount: int, node: Node) -> None:
+        self._copied += amount
+        if self._copied > _MOST_COPIED:
+            raise ConfigError(f"the interpolations expand beyond the limit of {_MOST_COPIED:,}", place=node.place)

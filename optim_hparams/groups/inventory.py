@@ -1,0 +1,96 @@
+"""A model's parameters and modules, under the names they would have without wrappers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from .._errors import ConfigError
+
+# Wrapper classes by name, so that none of them needs importing, with the attribute that holds what they wrap.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+
+
+class Alias(NamedTuple):
+    """One name of a parameter, and the module that directly owns it under that name."""
+
+    name: str
+    owner: nn.Module
+    attribute: str
+
+
+@dataclass(eq=False)
+class Entry:
+    """A tensor. Tied ones have several aliases."""
+
+    param: Tensor
+    aliases: list[Alias] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.aliases[0].name
+
+
+class Inventory(NamedTuple):
+    entries: list[Entry]  # in order of registration, trainable or not
+    modules: dict[str, nn.Module]
+
+
+def class_names(module: nn.Module) -> list[str]:
+    return [cls.__name__ for cls in type(module).__mro__]
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    for name in class_names(module):
+        if name in _WRAPPERS:
+            return unwrap(getattr(module, _WRAPPERS[name]))
+    return module
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    module = unwrap(module)
+    yield path, module
+    for name, child in module._modules.items():  # named_children would skip a module that is registered twice
+        if child is not None:
+            yield from _walk(child, join(path, name))
+
+
+def take_inventory(model: nn.Module) -> Inventory:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    modules = dict(_walk(model, ""))
+    entries: dict[int, Entry] = {}
+    for path, module in modules.items():
+        for attribute, param in module._parameters.items():
+            if param is None:
+                continue
+            alias = Alias(join(path, attribute), module, attribute)
+            _refuse_shapeless(alias.name, param)
+            if isinstance(module, nn.utils.parametrize.ParametrizationList):  # `<owner>.parametrizations.<attribute>`
+                *owner_path, _, parametrized = path.split(".")
+                alias = Alias(alias.name, modules[".".join(owner_path)], parametrized)
+            entries.setdefault(id(param), Entry(param)).aliases.append(alias)
+    return Inventory(list(entries.values()), modules)
+
+
+def _refuse_shapeless(name: str, param: Tensor) -> None:
+    if nn.parameter.is_lazy(param):
+        raise ConfigError(f"{name!r} belongs to a lazy module and has no shape yet: run one forward pass first")
+    if getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False):
+        raise ConfigError(
+            f"FSDP1 has flattened {name!r}, so its shape no longer tells what it is. Use FSDP2 (fully_shard), or "
+            "plan before wrapping with use_orig_params=True and build the optimizer from plan.param_groups()"
+        )

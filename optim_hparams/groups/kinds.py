@@ -1,0 +1,89 @@
+"""Telling biases, norms and embeddings from other parameters, by the module that owns them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from fnmatch import translate
+
+from torch import Tensor, nn
+
+from .inventory import Alias, Entry, Inventory, class_names, join
+
+NO_DECAY_KINDS = ("bias", "norm", "embedding", "1d", "marked")
+
+_TORCH_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_MATRIX_LAYERS = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+
+_ENDS_IN_NORM = re.compile(r"Norm(alization)?(\d[dD])?$")
+_STATISTICS = {"rsqrt", "sqrt", "var", "std", "norm", "normalize", "layer_norm", "rms_norm", "group_norm", "batch_norm"}
+_EPSILONS = ("eps", "epsilon", "variance_epsilon")
+
+
+def _is_vector(param: Tensor) -> bool:
+    """Also when it is shaped for broadcasting, such as (1, C, 1, 1)."""
+    return sum(size > 1 for size in param.shape) <= 1
+
+
+def is_norm(module: nn.Module) -> bool:
+    if isinstance(module, _TORCH_NORMS):
+        return True
+    if isinstance(module, _MATRIX_LAYERS + _EMBEDDINGS):
+        return False
+    names = class_names(module)
+    if any(map(_ENDS_IN_NORM.search, names)):
+        return True
+    # A home-made norm may be called anything, but it holds only vectors and divides by a statistic.
+    if not all(map(_is_vector, module.parameters())):
+        return False
+    calls = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+    is_named_so = any("Norm" in name for name in names)
+    return is_named_so or not _STATISTICS.isdisjoint(calls) or any(hasattr(module, name) for name in _EPSILONS)
+
+
+def is_embedding(module: nn.Module) -> bool:
+    return isinstance(module, _EMBEDDINGS)
+
+
+def is_matrix_layer(module: nn.Module) -> bool:
+    """Linear, convolution or attention. `Conv1D` is the linear layer of transformers' GPT-2."""
+    return isinstance(module, _MATRIX_LAYERS) or "Conv1D" in class_names(module)
+
+
+def is_bias(alias: Alias, param: Tensor) -> bool:
+    """Attention's `in_proj_bias` and an RNN's `bias_ih_l0` count; a table such as `position_bias` does not."""
+    return alias.attribute == "bias" or ("bias" in alias.attribute.split("_") and _is_vector(param))
+
+
+def globs_to_regex(globs: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(translate, globs)) or "(?!)")
+
+
+class Exemptions:
+    """Which of the `no_decay` kinds a parameter falls under."""
+
+    def __init__(self, inventory: Inventory, kinds: Iterable[str]) -> None:
+        self._kinds = [kind for kind in NO_DECAY_KINDS if kind in kinds]
+        declared = [
+            join(path, name)
+            for path, module in inventory.modules.items()
+            if "marked" in self._kinds and callable(getattr(module, "no_weight_decay", None))
+            for name in module.no_weight_decay()  # type: ignore[operator]
+        ]
+        self._declared = globs_to_regex([*declared, *(f"{name}.*" for name in declared)])
+
+    def reason(self, entry: Entry) -> str | None:
+        """The first kind that applies under any of the tensor's names."""
+        return next((k for k in self._kinds if any(self._applies(k, a, entry.param) for a in entry.aliases)), None)
+
+    def _applies(self, kind: str, alias: Alias, param: Tensor) -> bool:
+        if kind == "bias":
+            return is_bias(alias, param)
+        if kind == "norm":
+            return is_norm(alias.owner)
+        if kind == "embedding":
+            return is_embedding(alias.owner)
+        if kind == "1d":
+            return param.ndim < 2
+        return bool(getattr(param, "_no_weight_decay", False) or self._declared.match(alias.name))

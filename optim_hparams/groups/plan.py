@@ -1,0 +1,89 @@
+"""The planner's result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._errors import nearest
+from .inventory import Entry
+from .spec import OptimizerSpec
+from .table import render
+
+
+@dataclass(frozen=True, eq=False)
+class GroupPlan:
+    optimizer: OptimizerSpec
+    settings: dict[str, Any]  # the group's dict, without its parameters
+    frozen: bool
+    reasons: tuple[str, ...]
+    replaced: frozenset[str]  # the fields whose configured value it does not use
+
+
+class ParamPlan:
+    """What one parameter gets.
+
+    Attributes:
+        name: Its name without wrappers; the first, if it is tied.
+        param: The tensor.
+        lr: Its lr before any schedule; 0 if it is frozen.
+        weight_decay: The value in its group, in that optimizer's style of decay.
+        frozen: Whether a rule freezes it.
+        optimizer: The registry key of the optimizer that steps it.
+        why: The settings that reached it.
+    """
+
+    def __init__(self, entry: Entry, group: GroupPlan, exemption: str | None) -> None:
+        self._entry, self._group = entry, group
+        self.name: str = entry.name
+        self.param: Tensor = entry.param
+        self.frozen: bool = group.frozen
+        self.lr: float | None = 0.0 if group.frozen else group.settings.get("lr")
+        self.weight_decay: float = 0.0 if group.frozen else group.settings.get("weight_decay", 0.0)
+        self.optimizer: str = group.optimizer.name
+        reasons = [*([f"no_decay: {exemption}"] if exemption else []), *group.reasons]
+        reasons += [f"tied to {alias.name}" for alias in entry.aliases[1:]]
+        self.why: str = ", ".join(reasons) or "default"
+
+    def __repr__(self) -> str:
+        fields = ("name", "lr", "weight_decay", "frozen", "why")
+        return f"ParamPlan({', '.join(f'{field}={getattr(self, field)!r}' for field in fields)})"
+
+
+class Plan(Mapping[str, ParamPlan]):
+    """Each trainable parameter's treatment, by name. A tied one is listed once and found under any of its names."""
+
+    def __init__(self, params: Sequence[ParamPlan], groups: Sequence[GroupPlan]) -> None:
+        self._params, self._groups = list(params), list(groups)
+        self._by_alias = {alias.name: planned for planned in params for alias in planned._entry.aliases}
+
+    def __getitem__(self, name: str) -> ParamPlan:
+        if name not in self._by_alias:
+            raise KeyError(f"no trainable parameter is named {name!r}; the nearest is {nearest(name, self, 0.0)!r}")
+        return self._by_alias[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_alias
+
+    def __iter__(self) -> Iterator[str]:
+        return (planned.name for planned in self._params)
+
+    def __len__(self) -> int:
+        return len(self._params)
+
+    def param_groups(self) -> list[dict[str, Any]]:
+        """New dicts for an optimizer, with `param_names`. Frozen parameters are in none."""
+        dicts = {group: {"params": [], "param_names": [], **group.settings} for group in self._groups}
+        for planned in self._params:
+            if not planned.frozen:
+                dicts[planned._group]["params"].append(planned.param)
+                dicts[planned._group]["param_names"].append(planned.name)
+        return list(dicts.values())
+
+    def __str__(self) -> str:
+        return render(self._params, len(self._groups))
+
+    __repr__ = __str__

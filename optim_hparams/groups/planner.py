@@ -1,0 +1,131 @@
+"""Applying a specification to a model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .._errors import ConfigError, under, unknown
+from .inventory import Entry, Inventory, take_inventory
+from .kinds import Exemptions, is_bias
+from .layers import depths, end_layers, find_blocks
+from .plan import GroupPlan, ParamPlan, Plan
+from .selection import select
+from .spec import GroupsSpec, OptimizerSpec, RuleSpec
+
+_END_MULTIPLIERS = ("first_layer_lr_mult", "last_layer_lr_mult", "bias_lr_mult")
+
+
+class _Causes(NamedTuple):
+    """Why a parameter is treated as it is. Groups follow these and not the values, so a sweep keeps its groups."""
+
+    rules: tuple[int, ...]
+    depth: int
+    multipliers: tuple[str, ...]
+    exempt: bool
+
+
+def make_plan(model: nn.Module, spec: GroupsSpec, optimizer: OptimizerSpec) -> Plan:
+    inventory = take_inventory(model)
+    trainable = [entry for entry in inventory.entries if entry.param.requires_grad]
+    if not trainable:
+        raise ConfigError("the model has nothing to train: no parameter requires a gradient")
+
+    # Rules see untrainable parameters too, so that one which has frozen its own still matches on a second build.
+    rules_of: dict[Entry, list[int]] = defaultdict(list)
+    for number, rule in enumerate(spec.rules):
+        with under("rules", rule.name):
+            for entry in select(inventory.entries, rule):
+                rules_of[entry].append(number)
+    with under("layer_decay", "layers"):
+        blocks = find_blocks(inventory.modules, spec.layers) if spec.layer_rate is not None else []
+    depth_of = depths(inventory, blocks) if blocks else {}
+    multiplied = _multiplied(inventory, spec)
+    exemptions = Exemptions(inventory, spec.no_decay)
+
+    groups: dict[_Causes, GroupPlan] = {}
+    planned = []
+    for entry in trainable:
+        exemption = exemptions.reason(entry)
+        multipliers = tuple(key for key, entries in multiplied.items() if entry in entries)
+        causes = _Causes(tuple(rules_of.get(entry, ())), depth_of.get(entry, 0), multipliers, exemption is not None)
+        if causes not in groups:
+            groups[causes] = _plan_group(causes, spec, optimizer, len(blocks))
+        planned.append(ParamPlan(entry, groups[causes], exemption))
+    stepped = [groups[causes] for causes in sorted(groups) if not groups[causes].frozen]
+    if not stepped:
+        raise ConfigError("the model has nothing to train: the rules freeze every parameter", ["rules"])
+    owners = [optimizer, *(rule.optimizer for rule in spec.rules)]
+    return Plan(planned, sorted(stepped, key=lambda group: owners.index(group.optimizer)))
+
+
+def _multiplied(inventory: Inventory, spec: GroupsSpec) -> dict[str, set[Entry]]:
+    """The parameters of each configured multiplier."""
+    wanted = [key for key in _END_MULTIPLIERS if getattr(spec, key) is not None]
+    if not wanted:
+        return {}
+    biases = {entry for entry in inventory.entries if any(is_bias(alias, entry.param) for alias in entry.aliases)}
+    found = dict(zip(_END_MULTIPLIERS, (*end_layers(inventory), biases)))
+    for key in wanted:
+        if not found[key] and getattr(spec, key) != 1:
+            raise ConfigError(f"the model has no {'bias' if key == 'bias_lr_mult' else 'matrix weight'}", [key])
+    return {key: found[key] for key in wanted}
+
+
+def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, block_count: int) -> GroupPlan:
+    rules = [spec.rules[number] for number in causes.rules]
+    optimizer = next((rule.optimizer for rule in reversed(rules) if rule.optimizer), optimizer)
+    lr_mult, wd_mult, frozen, reasons = 1.0, 1.0, False, []
+    if spec.layer_rate is not None:
+        lr_mult = spec.layer_rate ** (block_count + 1 - causes.depth)
+        place = {0: "stem", block_count + 1: "head"}.get(causes.depth, f"block {causes.depth - 1}")
+        reasons.append(f"layer_decay: {place}")
+    for key in causes.multipliers:
+        lr_mult *= getattr(spec, key)
+        reasons.append(f"{key} {getattr(spec, key):g}")
+
+    own: dict[str, Any] = {"weight_decay": 0.0} if causes.exempt and "weight_decay" in optimizer.settings else {}
+    for rule in rules:
+        _check_fields(rule, optimizer)
+        own.update(rule.settings)
+        lr_mult *= 1.0 if rule.lr_mult is None else rule.lr_mult
+        wd_mult *= 1.0 if rule.wd_mult is None else rule.wd_mult
+        frozen = frozen if rule.freeze is None else rule.freeze
+        reasons.append(f"rule {rule.name}")
+
+    merged, replaced = {**optimizer.settings, **own}, frozenset(own)
+    if merged.get("lr") is not None:
+        own["lr"] = merged["lr"] * lr_mult
+    elif lr_mult != 1:
+        raise ConfigError(f"{optimizer.name} has no lr here for a multiplier to scale ({', '.join(reasons)})")
+    if "weight_decay" in merged:
+        correction = _decay_correction(optimizer.decay_style(merged), lr_mult, spec.apply_lr_mult_to_wd)
+        own["weight_decay"] = merged["weight_decay"] * wd_mult * correction
+    if not spec.apply_lr_mult_to_wd:
+        check_separable_decay(optimizer, merged)
+    return GroupPlan(optimizer, {**own, "lr_mult": lr_mult}, frozen, tuple(reasons), replaced)
+
+
+def _check_fields(rule: RuleSpec, optimizer: OptimizerSpec) -> None:
+    needed = {key: key for key in rule.settings} | ({} if rule.wd_mult is None else {"wd_mult": "weight_decay"})
+    for key, field in needed.items():
+        if field not in optimizer.settings:
+            problem = unknown(f"field of {optimizer.name}", field, optimizer.settings)
+            raise ConfigError(problem, ["rules", rule.name, key])
+
+
+def _decay_correction(style: str | None, lr_mult: float, follows_lr: bool) -> float:
+    """Fully decoupled decay ignores the group's lr, and the other styles follow it; this undoes either."""
+    if style == "decoupled":
+        return lr_mult if follows_lr else 1.0
+    return 1.0 if follows_lr or lr_mult == 0 else 1 / lr_mult
+
+
+def check_separable_decay(optimizer: OptimizerSpec, settings: dict[str, Any]) -> None:
+    """Refuse `apply_lr_mult_to_wd: false` where rescaling weight_decay would not keep the shrink."""
+    style = optimizer.decay_style(settings)
+    if style is None or (style == "l2" and optimizer.is_adaptive):
+        why = "rescales its L2 penalty along with the gradient" if style else "decays in a way that is not known here"
+        raise ConfigError(f"false cannot hold: {optimizer.name} {why}. Use adamw or sgd", ["apply_lr_mult_to_wd"])

@@ -1,0 +1,72 @@
+"""Which parameters a rule or a glob reaches. One that reaches none is an error."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+
+from .._errors import ConfigError, brief
+from .inventory import Entry, class_names
+from .kinds import globs_to_regex
+from .spec import RuleSpec
+
+
+def _nothing_matches(key: str, pattern: object, candidates: Iterable[str]) -> ConfigError:
+    wanted = re.sub(r"[*?^$\\]", "", str(pattern))[:200]
+    candidates = list(dict.fromkeys(candidates))
+    near = [name for name in candidates if wanted in name][:3] or difflib.get_close_matches(wanted, candidates, 3, 0)
+    hint = " (a glob must match the whole name)" if key == "match" and "*" not in str(pattern) else ""
+    return ConfigError(f"{brief(pattern)} matches no parameter{hint}. Nearest: {', '.join(near)}", [key] if key else [])
+
+
+def _names(entries: Sequence[Entry]) -> Iterable[str]:
+    return (alias.name for entry in entries for alias in entry.aliases)
+
+
+def by_glob(entries: Sequence[Entry], globs: Sequence[str], key: str = "match") -> set[Entry]:
+    found: set[Entry] = set()
+    for glob in globs:
+        matches = globs_to_regex([glob]).match
+        hits = {entry for entry in entries for alias in entry.aliases if matches(alias.name)}
+        if not hits:
+            raise _nothing_matches(key, glob, _names(entries))
+        found |= hits
+    return found
+
+
+def _by_regex(entries: Sequence[Entry], regex: str) -> set[Entry]:
+    search = re.compile(regex).search
+    hits = {entry for entry in entries for alias in entry.aliases if search(alias.name)}
+    if not hits:
+        raise _nothing_matches("regex", regex, _names(entries))
+    return hits
+
+
+def _by_type(entries: Sequence[Entry], types: Sequence[str]) -> set[Entry]:
+    """Base classes count, since sharding and parametrizing give a module a new class."""
+    owners = {type(alias.owner): alias.owner for entry in entries for alias in entry.aliases}
+    names = {cls: class_names(owner) for cls, owner in owners.items()}
+    for wanted in types:
+        if not any(wanted in own for own in names.values()):
+            raise _nothing_matches("type", wanted, (own[0] for own in names.values()))
+    classes = {cls for cls, own in names.items() if not set(types).isdisjoint(own)}
+    return {entry for entry in entries for alias in entry.aliases if type(alias.owner) in classes}
+
+
+def select(entries: Sequence[Entry], rule: RuleSpec) -> set[Entry]:
+    selections = []
+    if rule.match:
+        selections.append(by_glob(entries, rule.match))
+    if rule.regex is not None:
+        selections.append(_by_regex(entries, rule.regex))
+    if rule.type:
+        selections.append(_by_type(entries, rule.type))
+    if rule.ndim:
+        selections.append({entry for entry in entries if entry.param.ndim in rule.ndim})
+        if not selections[-1]:
+            raise _nothing_matches("ndim", list(rule.ndim), (str(entry.param.ndim) for entry in entries))
+    selected = set.intersection(*selections)
+    if not selected:
+        raise ConfigError("each of its selectors matches some parameter, but no parameter matches them all")
+    return selected

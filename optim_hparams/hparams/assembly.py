@@ -1,0 +1,57 @@
+"""From a plan to one optimizer."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+
+from torch import nn
+from torch.optim import Optimizer
+
+from .._errors import under
+from ..groups import Plan
+from ..groups.inventory import take_inventory
+from ..groups.selection import by_glob
+from ..groups.spec import OptimizerSpec
+from ..optim import Clip
+from ..optim.combined import Combined
+from .clip import ClipHparams
+from .kernel import KernelHparams
+from .optimizer import KERNEL_OPTIONS, OptimizerHparams, refuse_kernel_options
+
+
+def clip_for(model: nn.Module, plan: Plan, hparams: ClipHparams | None) -> Clip | None:
+    """The globs become tensors here, where a tied one is known under all its names."""
+    if hparams is None:
+        return None
+    with under("clip"):
+        found = by_glob(take_inventory(model).entries, hparams.exclude, "exclude") if hparams.exclude else set()
+    excluded = {id(entry.param) for entry in found}
+    stepped = (planned.param for planned in plan.values() if not planned.frozen)
+    return Clip(hparams.type, hparams.threshold, [param for param in stepped if id(param) in excluded])
+
+
+def assemble(
+    plan: Plan, optimizers: Mapping[OptimizerSpec, OptimizerHparams], clip: Clip | None, kernel: KernelHparams
+) -> Optimizer:
+    planned = list(zip(plan._groups, plan.param_groups()))
+    groups_of = {}
+    for spec, hparams in optimizers.items():
+        if own := [(group, data) for group, data in planned if group.optimizer is spec]:
+            hparams._warn_if_overridden([group.replaced for group, _ in own])
+            groups_of[spec] = [data for _, data in own]
+        else:
+            warnings.warn(f"{spec.name} has no parameter to step: rules give them all to others", stacklevel=3)
+
+    options = {name: getattr(kernel, name) for name in KERNEL_OPTIONS}
+    if not any(optimizers[spec]._is_fused() for spec in groups_of):
+        with under("kernel"):
+            refuse_kernel_options(" + ".join(spec.name for spec in groups_of), options)
+    if len(groups_of) == 1:
+        ((spec, groups),) = groups_of.items()
+        return optimizers[spec].initialize_object(groups, clip=clip, nonfinite=kernel.nonfinite, **options)
+    members = [
+        optimizers[spec]._construct(groups, options if optimizers[spec]._is_fused() else {})
+        for spec, groups in groups_of.items()
+    ]
+    return Combined(members, clip, kernel.nonfinite)

@@ -1,0 +1,87 @@
+"""What all our dataclasses share: values checked on construction, and strict reading from plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import yahp
+
+from .._decode import decode
+from .._errors import ConfigError, brief, fold, under, unknown
+
+Checked = TypeVar("Checked", bound="CheckedHparams")
+
+
+@dataclasses.dataclass
+class CheckedHparams(yahp.Hparams):
+    def __post_init__(self) -> None:
+        for name, annotation in annotations_of(type(self)).items():
+            with under(name):
+                setattr(self, name, decode(getattr(self, name), annotation))
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in annotations_of(type(self))}
+
+    def _require_at_least(self, least: float, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name, None)) is not None and value < least:
+                raise ConfigError(f"must be at least {least:g}, got {value:g}", [name])
+
+
+def _annotations_of(cls: type) -> dict[str, Any]:
+    """Each field's type, in order."""
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+annotations_of: Callable[[type], dict[str, Any]] = functools.cache(_annotations_of)
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    """`dataclasses.MISSING` if the field is required."""
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def described(doc: str, default: Any = dataclasses.MISSING, example: Any = dataclasses.MISSING) -> Any:
+    """A yahp field. Without a default it is required, and templates show `example`."""
+    if default is dataclasses.MISSING:
+        return yahp.required(doc, template_default=example)
+    if isinstance(default, list | tuple):  # yahp would dump a tuple as text that it cannot read back
+        return yahp.optional(doc, default_factory=lambda: list(default))
+    return yahp.optional(doc, default=default)
+
+
+def read_keys(data: Any, names: Iterable[str], what: str = "key") -> dict[str, Any]:
+    """`data` under the standard spelling of its keys. An empty section is an empty mapping."""
+    if data is None:
+        return {}
+    if not isinstance(data, Mapping):
+        raise ConfigError(f"expected `key: value` pairs, got {brief(data)}")
+    standard = {fold(name): name for name in names}
+    values = {}
+    for key, value in data.items():
+        name = standard.get(fold(key))
+        if name is None and value is None and re.fullmatch(r"\d+(e[-+]?\d+)?", str(key)):
+            raise ConfigError("a number stands where a key should; write a decimal point, not a comma", [key])
+        if name is None:
+            raise ConfigError(unknown(what, key, standard.values()), [key])
+        if name in values:
+            raise ConfigError(f"duplicate key: {name} is given twice", [key])
+        values[name] = value
+    return values
+
+
+def from_data(cls: type[Checked], data: Any) -> Checked:
+    """An instance from a file's section. Any key that is not a field is an error."""
+    if isinstance(data, cls):
+        return data
+    values = read_keys(data, annotations_of(cls))
+    for field in dataclasses.fields(cls):
+        if field.init and field.name not in values and default_of(field) is dataclasses.MISSING:
+            raise ConfigError(f"{field.name} is required, as it has no default")
+    return cls(**values)

@@ -1,0 +1,20 @@
+"""The `kernel` section."""
+
+from dataclasses import dataclass
+
+from ..optim.options import CHOICES, DEFAULTS, read_option
+from .base import CheckedHparams, described
+
+
+@dataclass
+class KernelHparams(CheckedHparams):
+    """How the step is carried out."""
+
+    backend: str = described("auto, cpu, triton or torch. auto takes the device's kernel.", DEFAULTS["backend"])
+    rounding: str = described("nearest, stochastic or kahan, for bf16 and fp16 weights.", DEFAULTS["rounding"])
+    state_dtype: str = described("auto, fp32 or bf16. auto is fp32 for 16-bit weights.", DEFAULTS["state_dtype"])
+    nonfinite: str = described("auto, skip, raise or propagate. auto skips when clipping.", DEFAULTS["nonfinite"])
+
+    def __post_init__(self) -> None:
+        for name in CHOICES:
+            setattr(self, name, read_option(name, getattr(self, name)))

@@ -1,0 +1,154 @@
+"""The base of the optimizers' dataclasses."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from .._errors import ConfigError, unknown
+from ..groups.spec import OptimizerSpec
+from ..optim import FusedOptimizer
+from ..optim.clip import as_clip
+from ..optim.combined import Combined
+from ..optim.options import DEFAULTS, OPTIMIZER_WIDE, read_option
+from ..optim.settings import number, plain
+from .base import CheckedHparams, default_of
+
+KERNEL_OPTIONS = ("backend", "rounding", "state_dtype")
+
+
+@dataclasses.dataclass
+class OptimizerHparams(CheckedHparams):
+    """An optimizer's settings. A subclass sets `optimizer_cls` and has a field for each argument to pass on."""
+
+    optimizer_cls: ClassVar[type[Optimizer]] = Optimizer
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(self._values())
+
+    def initialize_object(self, param_group: ParamsT, **options: Any) -> Optimizer:
+        """Build the optimizer.
+
+        Args:
+            param_group: Tensors, named tensors or group dicts. The dicts are not changed.
+            options: `clip`, `nonfinite`, `backend`, `rounding` and `state_dtype`.
+        """
+        for name in options.keys() - set(OPTIMIZER_WIDE):
+            raise TypeError(unknown("option", name, OPTIMIZER_WIDE))
+        if isinstance(param_group, Tensor | set | torch.nn.Module):
+            raise TypeError(f"expected a list of tensors or of groups, got a {type(param_group).__name__}")
+        given = [param_group] if isinstance(param_group, Mapping) else list(param_group)
+        groups: list[Any] = [dict(item) if isinstance(item, Mapping) else item for item in given]
+        self._warn_if_overridden([self._replaced_in(group) for group in groups or [None]])
+        if self._is_fused():
+            return self._construct(groups, options)
+        refuse_kernel_options(self.optimizer_cls.__name__, options)
+        optimizer = self._construct(groups, {})
+        clip, nonfinite = as_clip(options.get("clip")), read_option("nonfinite", options.get("nonfinite", "auto"))
+        is_held = any(group.get("lr_mult") == 0 for group in optimizer.param_groups)
+        if (clip and clip.threshold) or nonfinite in ("skip", "raise") or is_held:
+            return Combined([optimizer], clip, nonfinite)
+        return optimizer
+
+    @classmethod
+    def _is_fused(cls) -> bool:
+        return issubclass(cls.optimizer_cls, FusedOptimizer)
+
+    def _construct(self, groups: list[Any], options: Mapping[str, Any]) -> Optimizer:
+        if not self._is_fused():  # other classes check their defaults only, and some take no named tensors
+            groups = [_for_foreign_class(g) for g in (groups if _are_dicts(groups) else [{"params": groups}])]
+        return self.optimizer_cls(groups, **self._arguments(self._values()), **options)
+
+    @classmethod
+    def _arguments(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Fields as the class takes them. An unset one is left to the class's own default."""
+        signature = inspect.signature(cls.optimizer_cls).parameters
+        defaults = {name: argument.default for name, argument in signature.items()}
+        return {
+            name: tuple(value) if isinstance(value, list) and isinstance(defaults.get(name), tuple) else value
+            for name, value in values.items()
+            if value is not None or not isinstance(defaults.get(name), tuple)
+        }
+
+    @classmethod
+    def _check(cls, values: Mapping[str, Any]) -> None:
+        if issubclass(cls.optimizer_cls, FusedOptimizer):
+            signature = inspect.signature(cls.optimizer_cls).parameters
+            cls.optimizer_cls._check_settings({**{name: arg.default for name, arg in signature.items()}, **values})
+            return
+        _check_rates(values)
+        if (complaint := cls._complaint(values)) is not None:
+            defaults = {field.name: default_of(field) for field in dataclasses.fields(cls)}
+            changed = [name for name in values if defaults[name] not in (dataclasses.MISSING, values[name])]
+            to_blame = [name for name in changed if cls._complaint({**values, name: defaults[name]}) is None]
+            raise ConfigError(f"{cls.optimizer_cls.__name__} refuses this: {complaint}", to_blame[:1])
+
+    @classmethod
+    def _complaint(cls, values: Mapping[str, Any]) -> str | None:
+        """Only another library's class knows its ranges, so it is tried on a scratch tensor."""
+        try:
+            with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+                warnings.simplefilter("ignore")
+                cls.optimizer_cls([torch.zeros(2, 2, requires_grad=True)], **cls._arguments(values))
+        except (ValueError, IndexError) as error:
+            return str(error)
+        except Exception:  # it may need a GPU or a process group; the real construction will tell
+            return None
+        return None
+
+    def _warn_if_overridden(self, overridden: Sequence[Container[str]]) -> None:
+        """`overridden` has, for each group, the fields whose values it replaces."""
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if default_of(field) not in (dataclasses.MISSING, value) and all(field.name in keys for keys in overridden):
+                warnings.warn(f"{field.name}={value} has no effect: every group sets its own", stacklevel=3)
+
+    def _replaced_in(self, group: Any) -> set[str]:
+        if not isinstance(group, dict) or "lr_mult" in group:  # a plan's values derive from these very fields
+            return set()
+        own = {name: plain(group[name]) for name in self._values() if name in group}
+        return {
+            name
+            for name, value in own.items()
+            if (list(value) if type(value) is tuple else value) != getattr(self, name)
+        }
+
+    def _spec(self, name: str) -> OptimizerSpec:
+        cls = self.optimizer_cls
+        if issubclass(cls, FusedOptimizer):
+            return OptimizerSpec(name, self._values(), cls.decay_style_of, cls._is_adaptive)
+        return OptimizerSpec(name, self._values(), lambda group: None, True)
+
+
+def refuse_kernel_options(name: str, options: Mapping[str, Any]) -> None:
+    for key in KERNEL_OPTIONS:
+        if key in options and read_option(key, options[key]) != DEFAULTS[key]:
+            raise ConfigError(f"{name} is not a fused optimizer, so this would have no effect", [key])
+
+
+def _are_dicts(groups: list[Any]) -> bool:
+    return bool(groups) and all(isinstance(group, dict) for group in groups)
+
+
+def _check_rates(values: Mapping[str, Any]) -> None:
+    for key in ("lr", "weight_decay"):
+        if values.get(key) is not None:
+            number(key, values[key])
+
+
+def _for_foreign_class(group: dict[str, Any]) -> dict[str, Any]:
+    _check_rates(group)
+    params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    group = {**plain({key: value for key, value in group.items() if key != "params"}), "params": params}
+    if params and all(isinstance(param, tuple) for param in params):
+        group["param_names"], group["params"] = map(list, zip(*params))
+    return group

@@ -1,0 +1,66 @@
+"""A run's output folder."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._errors import ConfigError
+from .._files import atomic_write
+
+RECIPE, CHECKPOINT, METRICS, PLOT = "recipe.yaml", "checkpoint.pt", "metrics.json", "training.png"
+
+
+def _numbered(base: Path) -> Any:
+    return itertools.chain([base], (base.with_name(f"{base.name}-{number}") for number in itertools.count(2)))
+
+
+def create(base: Path) -> Path:
+    """`base` if it is free, else the first of `base-2`, `base-3`, ... that is."""
+    for folder in _numbered(base if base.name else base.resolve()):
+        if folder.exists() and not (folder.is_dir() and next(folder.iterdir(), None) is None):
+            continue
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            (folder / RECIPE).touch(exist_ok=False)  # claims it, should two runs start at once
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError("the numbers do not run out")
+
+
+def latest(base: Path) -> Path:
+    return [base, *itertools.takewhile(Path.exists, _numbered(base))][-1]
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as stream:
+        stream.write(text.encode())
+
+
+def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
+    def finite(value: Any) -> Any:  # JSON has no NaN
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(finite, value))
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    write_text(folder / METRICS, json.dumps(finite(metrics), indent=1) + "\n")
+
+
+def save_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
+    with atomic_write(folder / CHECKPOINT) as stream:
+        torch.save(checkpoint, stream)
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    try:
+        return torch.load(folder / CHECKPOINT, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive or pickle can raise anything
+        raise ConfigError(f"cannot resume from {folder / CHECKPOINT}: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,130 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from .._errors import ConfigError
+from ..optim.base import ClippingOptimizer
+from ..recipe import Recipe
+from . import folder as files
+from .processes import World
+from .settings import Settings
+
+DEFAULT_DURATION = "15ep"
+
+
+class Trainer:
+    """Data order and randomness depend only on the seed and the step, so a resumed run repeats exactly."""
+
+    def __init__(self, recipe: Recipe, settings: Settings, world: World) -> None:
+        if settings.batch_size % world.size:
+            raise ConfigError(f"{settings.batch_size} cannot be shared among {world.size} processes", ["batch_size"])
+        torch.manual_seed(settings.seed)
+        self.settings, self.world = settings, world
+        self.task = settings.load_task()
+        self.model = self.task.model.to(world.device)
+        sizes = settings.sizes(self.task)
+        self.steps_per_epoch: int = sizes["steps_per_epoch"]
+        recipe.max_duration = recipe.max_duration or DEFAULT_DURATION
+        self.optimizer, self.scheduler = recipe.build(self.model, **sizes)
+        self.total_steps = self.scheduler.total_steps or 0
+        self.history: dict[str, list[float]] = {"loss": [], "lr": []}
+
+    def resume(self, folder: Path) -> None:
+        checkpoint = files.load_checkpoint(folder)
+        configured = [dict(group) for group in self.optimizer.param_groups]
+        try:
+            self.model.load_state_dict(checkpoint["model"])
+            self.optimizer.load_state_dict(**self._load_arguments(checkpoint["optimizer"], configured))
+            self.scheduler.load_state_dict(checkpoint["scheduler"])
+            self.history = checkpoint["history"]
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise ConfigError(f"the checkpoint in {folder} does not fit this run: {error}") from None
+
+    def _load_arguments(self, saved: dict[str, Any], configured: list[dict[str, Any]]) -> dict[str, Any]:
+        """The recipe decides the hyperparameters, so that an override beside --resume takes effect."""
+        if isinstance(self.optimizer, ClippingOptimizer):
+            return {"state_dict": saved, "hparams": "config"}
+        groups = [{**old, **new, "params": old["params"]} for old, new in zip(saved["param_groups"], configured)]
+        return {"state_dict": {**saved, "param_groups": groups}}
+
+    def run(self, folder: Path | None, save_every: int | None) -> dict[str, Any]:
+        """Train to the end and return the metrics. Only the process that has a folder saves and shows progress."""
+        started = time.perf_counter()
+        model = nn.parallel.DistributedDataParallel(self.model) if self.world.size > 1 else self.model
+        model.train()
+        columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("loss {task.fields[loss]:.4f}")
+        with Progress(*columns, console=Console(stderr=True), disable=folder is None) as progress:
+            bar = progress.add_task("training", total=self.total_steps, completed=self.scheduler.last_epoch, loss=0)
+            self._save(folder)
+            for step in range(self.scheduler.last_epoch, self.total_steps):
+                self._step(model, step)
+                progress.update(bar, advance=1, loss=self.history["loss"][-1])
+                if (step + 1) % (save_every or self.steps_per_epoch) == 0 or step + 1 == self.total_steps:
+                    self._save(folder)
+        return {
+            "steps": len(self.history["loss"]),
+            "seconds": time.perf_counter() - started,
+            "backends": getattr(self.optimizer, "backends", {}),
+            "skipped_steps": getattr(self.optimizer, "skipped_steps", 0),
+            **self._evaluate(),
+            "history": self.history,
+        }
+
+    def _step(self, model: nn.Module, step: int) -> None:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        size, world = self.settings.batch_size, self.world
+        shuffle = torch.Generator().manual_seed(hash((self.settings.seed, epoch)))
+        order = torch.randperm(len(self.task.train_data), generator=shuffle)
+        inputs, targets = self._batch(
+            self.task.train_data, order[position * size :][world.rank : size : world.size].tolist()
+        )
+        torch.manual_seed(hash((self.settings.seed, step, world.rank)))
+
+        def closure() -> Any:
+            self.optimizer.zero_grad()
+            loss = self.task.loss(model(inputs), targets)
+            loss.backward()
+            return loss
+
+        self.history["lr"].append(max(float(group.get("lr") or 0) for group in self.optimizer.param_groups))
+        loss: Any = self.optimizer.step(closure)
+        self.history["loss"].append(world.mean(loss.detach()))
+        self.scheduler.step()
+
+    def _batch(self, data: Any, indices: Iterable[int]) -> list[Any]:
+        parts = default_collate([data[index] for index in indices])
+        return [part.to(self.world.device) if isinstance(part, Tensor) else part for part in parts]
+
+    @torch.no_grad()
+    def _evaluate(self) -> dict[str, float]:
+        data, size = self.task.held_out_data, self.settings.batch_size
+        if data is None or len(data) == 0:
+            return {}
+        self.model.eval()
+        loss, hits = 0.0, []
+        for start in range(0, len(data), size):
+            indices = range(start, min(start + size, len(data)))
+            inputs, targets = self._batch(data, indices)
+            outputs = self.model(inputs)
+            loss += self.task.loss(outputs, targets).item() * len(indices) / len(data)
+            if isinstance(outputs, Tensor) and outputs.shape[:-1] == targets.shape and not targets.is_floating_point():
+                hits.append((outputs.argmax(-1) == targets).flatten())
+        return {"held_out_loss": loss, **({"held_out_accuracy": torch.cat(hits).float().mean().item()} if hits else {})}
+
+    def _save(self, folder: Path | None) -> None:
+        if folder is not None:
+            parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
+            files.save_checkpoint(
+                folder, {**{key: part.state_dict() for key, part in parts.items()}, "history": self.history}
+            )
