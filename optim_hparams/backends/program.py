@@ -150,6 +150,12 @@ def _trace_step(variant: Variant, state: _State) -> Value:
     return stored
 
 
+def _per_element(value: Value) -> Value:
+    """Rounding works on bits, which the host's scalars do not have."""
+    grad = Value("load", detail=GRAD)
+    return where(grad == grad, value, value) if value._uniform else value
+
+
 class _Flattener:
     """Numbers values in order of use. Equal ones are shared, and uniform ones become scalars."""
 
@@ -187,7 +193,7 @@ def build_program(variant: Variant) -> Program:
     for stream, name in enumerate(states):
         value = state._values[name]
         if variant.state_dtype == torch.bfloat16:  # rounded to nearest, a slow average would never move
-            value = rounding.stochastic(value, torch.bfloat16, stream)
+            value = rounding.stochastic(_per_element(value), torch.bfloat16, stream)
         stores[FIRST_STATE + stream] = flattener.visit(value)
     stores[PARAM] = flattener.visit(new_param)
     return Program(variant, states, tuple(flattener.instructions), stores, tuple(flattener.formulas))

@@ -34,6 +34,6 @@ class TableBatch(Batch):
 
     def _refresh(self, grads: Sequence[Tensor], seeds: np.ndarray | None = None) -> None:
         """Enter what changes from step to step."""
-        self.table[:, ADDRESSES + GRAD] = list(map(Tensor.data_ptr, grads))
+        self.table[:, ADDRESSES + GRAD] = np.fromiter(map(Tensor.data_ptr, grads), np.int64, len(grads))
         if seeds is not None:
             self.table[:, SEED] = seeds

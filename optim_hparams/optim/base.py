@@ -23,6 +23,12 @@ from .sharding import built_inside_zero, has_fsdp1_shards
 from .skipping import Ledger, NonFiniteGradientError, Verdict, skipped_steps
 
 
+def copyable_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """As in torch, hooks and a scheduler's patch of `step` stay behind. So does anything that holds addresses."""
+    left_out = ("step", "_ledger", "_layout", "_excluded")
+    return {key: value for key, value in vars(optimizer).items() if key not in left_out and not key.endswith("_hooks")}
+
+
 class ClippingOptimizer(Optimizer):
     """What fused and wrapped optimizers share.
 
@@ -191,9 +197,7 @@ class ClippingOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._ledger.settle(self.param_groups)
-        # As in torch, hooks and a scheduler's patch of `step` stay behind. So does anything that holds addresses.
-        left_out = ("step", "_ledger", "_layout", "_excluded")
-        return {key: value for key, value in vars(self).items() if key not in left_out and not key.endswith("_hooks")}
+        return copyable_attributes(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)  # not the namesake's, which would rewrite groups and counts

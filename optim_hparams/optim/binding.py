@@ -15,7 +15,7 @@ from torch import Tensor
 from ..backends.batch import Batch
 from ..backends.program import GRAD, PARAM, Program
 from .clip import clip_adaptively
-from .guard import guard
+from .guard import watch
 from .job import Job
 from .operands import local, local_gradient
 from .sharding import placed_like
@@ -76,7 +76,6 @@ class Binding:
         for index, param in enumerate(self.params):
             # Each has a storage of its own, or pickle would write the whole array once per parameter.
             state[param]["step"] = torch.from_numpy(self.steps[index, ...])
-        self._step_addresses = [state[param]["step"].data_ptr() for param in self.params]
 
         numbers: dict[tuple[int, bool, float], int] = {}
         rows = [numbers.setdefault((m.group, m.clipped, m.steps), len(numbers)) for m in members]
@@ -89,12 +88,7 @@ class Binding:
         columns = self._localised(found)
         self.is_plain = all(a is b for old, new in zip(found, columns) for a, b in zip(old, new))
         self.batch = backend(program, columns, rows, [member.clipped for member in members])
-        self._guards = [guard(column) for column in columns]
-        # A kernel's table holds these addresses; gradients' are entered anew at each step.
-        self._addresses = [
-            list(map(Tensor.data_ptr, column)) if number != GRAD and backend.name != "torch" else None
-            for number, column in enumerate(columns)
-        ]
+        self._watch = watch(columns, [state[param]["step"] for param in self.params], backend.name != "torch")
         slots = {id(owner): slot for slot, owner in enumerate(state)}
         self._state_slots = [slots[id(param)] for param in self.params]
 
@@ -102,18 +96,13 @@ class Binding:
         """The tensors as they are now, or None if anything differs from when the binding was made."""
         states = list(map(all_states.__getitem__, self._state_slots))
         try:
-            columns = self._columns(states)
-            step_addresses = list(map(Tensor.data_ptr, map(_get_step, states)))
-        except (KeyError, TypeError):  # some state was deleted, or a count became a plain number
-            return None
-        if step_addresses != self._step_addresses or (self.steps != self.steps[self._example_of]).any():
+            columns, steps = self._columns(states), list(map(_get_step, states))
+        except KeyError:  # some state was deleted
             return None
         if not self.is_plain:
             columns = self._localised(columns)
-        for column, has_same_layout, addresses in zip(columns, self._guards, self._addresses):
-            if not has_same_layout(*column) or (addresses and list(map(Tensor.data_ptr, column)) != addresses):
-                return None
-        return columns
+        is_unchanged = self._watch(columns, steps) and (self.steps == self.steps[self._example_of]).all()
+        return columns if is_unchanged else None
 
     def job(self, columns: list[list[Tensor]], scalars: np.ndarray, seeds: Sequence[int], adaptive: float) -> FusedJob:
         """This step's work. `seeds` has one per row, and `adaptive` is that clipping's threshold, or inf."""
@@ -145,7 +134,7 @@ class Binding:
         if not self.program.is_stochastic:
             return None
         mixed = np.array(row_seeds, dtype=np.uint64)[self.batch.rows]
-        for part in (self._positions, self.steps.astype(np.uint64), np.uint64(1)):
+        for part in (np.uint64(1), self._positions, self.steps.astype(np.uint64), np.uint64(1)):
             mixed = (mixed + part) * np.uint64(0x9E3779B97F4A7C15)
             mixed ^= mixed >> np.uint64(29)
         return (mixed >> np.uint64(32)).astype(np.int64)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import ConfigError
-from .base import ClippingOptimizer
+from .base import ClippingOptimizer, copyable_attributes
 from .checkpoint import FORMAT_VERSION, Restorer
 from .clip import Clip
 from .foreign import ForeignRestorer, foreign_jobs
@@ -79,6 +79,15 @@ class Combined(ClippingOptimizer):
         self._after_load()
         own = (m._restorers() if isinstance(m, ClippingOptimizer) else [ForeignRestorer(m)] for m in self._members)
         return [restorer for restorers in own for restorer in restorers]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # torch copies only an optimizer's defaults, groups and state, but some classes keep settings elsewhere.
+        return {**super().__getstate__(), "attributes": list(map(copyable_attributes, self._members))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "attributes"})
+        for member, attributes in zip(self._members, state["attributes"]):
+            vars(member).update({**attributes, **vars(member)})
 
     def _after_load(self) -> None:
         """Tag the groups and pool the state, both of which a member's own load replaces."""

@@ -1,20 +1,61 @@
-"""Noticing quickly that a tensor's type, device, dtype, shape or strides have changed."""
+"""Noticing quickly that a tensor's type, device, dtype, shape, strides or address have changed."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..backends.batch import Columns
+from ..backends.cpu.survey import ADDRESS, FINGERPRINT, Surveyor, surveyor
+from ..backends.memory import is_backed
+from ..backends.program import GRAD, PARAM
+
 Guard = Callable[..., bool]
+Watch = Callable[[Columns, list[Tensor]], bool]
 
 
-def guard(tensors: Sequence[Tensor]) -> Guard:
-    """A function that tells whether its arguments are laid out as `tensors` are now. It keeps none alive."""
-    return _native(tensors) if _native_works() else _portable(tensors)
+def watch(columns: Columns, steps: list[Tensor], for_kernel: bool) -> Watch:
+    """A function that tells whether later tensors are laid out as these are. It keeps none alive.
+
+    Step counts must also stay at their addresses, and for a kernel so must everything but the gradients.
+    """
+    survey = surveyor() if for_kernel else None
+    return _by_survey(survey, columns, steps) if survey else _by_guards(columns, steps, for_kernel)
+
+
+def _by_survey(survey: Surveyor, columns: Columns, steps: list[Tensor]) -> Watch:
+    count = len(steps)
+
+    def facts(columns: Columns, steps: list[Tensor]) -> bytes | None:
+        # Gradients go last, so that they are still in the cache when the kernel's table takes their addresses.
+        found = survey(list(chain(steps, *columns[PARAM:], columns[GRAD])))
+        return None if found is None else found[FINGERPRINT].tobytes() + found[ADDRESS, :-count].tobytes()
+
+    expected = facts(columns, steps)
+    return lambda columns, steps: expected is not None and facts(columns, steps) == expected
+
+
+def _by_guards(columns: Columns, steps: list[Tensor], for_kernel: bool) -> Watch:
+    guards = list(map(_native if _native_works() else _portable, columns))
+
+    def addresses(columns: Columns, steps: list[Tensor]) -> list[int]:
+        return list(map(Tensor.data_ptr, chain(steps, *columns[PARAM:]) if for_kernel else steps))
+
+    def is_unchanged(columns: Columns, steps: list[Tensor]) -> bool:
+        return (
+            all(has_same_layout(*column) for has_same_layout, column in zip(guards, columns))
+            and set(map(type, steps)) == {Tensor}
+            and addresses(columns, steps) == expected
+            and (not for_kernel or all(map(is_backed, columns[GRAD])))
+        )
+
+    expected = addresses(columns, steps)
+    return is_unchanged
 
 
 def _native(tensors: Sequence[Tensor]) -> Guard:

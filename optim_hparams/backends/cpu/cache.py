@@ -22,7 +22,7 @@ _loaded: dict[str, tuple[int, Any]] = {}  # source -> address, and the engine th
 
 
 def kernel(source: str) -> int:
-    """The address of the worker function for the chunk loop `source`."""
+    """The address of the compiled `source`."""
     if source not in _loaded:
         with _lock:
             if source not in _loaded:
@@ -54,8 +54,7 @@ def _toolchain() -> bytes:
     """Everything besides the source that decides the compiled code."""
     import llvmlite
 
-    here = Path(__file__).parent
-    own_code = b"".join((here / name).read_bytes() for name in ("compiler.py", "job.py", "../table.py"))
+    own_code = Path(__file__).with_name("compiler.py").read_bytes()
     return repr((llvmlite.__version__, platform.system(), _host())).encode() + own_code
 
 

@@ -1,4 +1,4 @@
-"""Numba's part: compile a chunk loop, inside the loop that shares chunks among threads, to LLVM IR."""
+"""Numba's part: compiling a kernel's source to LLVM IR, and the low-level names that such source may use."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..source import define
-from ..table import FIRST_CHUNK, NUMEL
-from .job import CHUNK, CHUNKS, FACTORS, NEXT_CHUNK, NUMBERS, TABLE, TABLE_WIDTH, TENSORS
 
 # Python's error model would check every division, which stops vectorisation.
 _OPTIONS = {"error_model": "numpy", "boundscheck": False, "debug": False}
@@ -113,13 +111,29 @@ def prefetch(_: Any, address: Any) -> Any:
     return types.void(int64), build
 
 
+@intrinsic
+def call(_: Any, function: Any, first: Any, second: Any) -> Any:
+    """Call the C function `int32 f(void*, void*)` at an address."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        void_pointer = context.get_value_type(types.voidptr)
+        target = builder.inttoptr(args[0], ir.FunctionType(_I32, [void_pointer] * 2).as_pointer())
+        return builder.call(target, [builder.inttoptr(arg, void_pointer) for arg in args[1:]])
+
+    return int32(int64, int64, int64), build
+
+
 _SCOPE = {
     "__name__": __name__,
     "float32": float32,
     "float64": float64,
     "int16": int16,
     "int32": int32,
+    "int64": int64,
     "pointer": pointer,
+    "call": call,
+    "take_next": take_next,
+    "prefer_wide_vectors": prefer_wide_vectors,
     "select": select,
     "prefetch": prefetch,
     **{f"int_{name}": _integer(name) for name in ("add", "mul", "and_", "xor", "ashr")},
@@ -136,25 +150,8 @@ _SCOPE = {
 
 
 def compile_to_ir(source: str) -> tuple[str, str]:
-    """The name and optimised IR of a C function `void(job)` that any number of threads may enter together."""
+    """The name and optimised IR of the C function `void kernel(address)` that `source` defines."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
-    run_chunk = numba.njit(define(source, "run_chunk", _SCOPE), inline="always", **_OPTIONS)
-
-    def worker(address: int) -> None:
-        prefer_wide_vectors()
-        job = pointer(address, int64)
-        table, width = pointer(job[TABLE], int64), job[TABLE_WIDTH]
-        tensor = 0
-        chunk = take_next(address + 8 * NEXT_CHUNK)
-        while chunk < job[CHUNKS]:
-            while tensor + 1 < job[TENSORS] and table[(tensor + 1) * width + FIRST_CHUNK] <= chunk:
-                tensor += 1
-            row = pointer(job[TABLE] + 8 * tensor * width, int64)
-            start = (chunk - row[FIRST_CHUNK]) * CHUNK
-            stop = select(start + CHUNK < row[NUMEL], start + CHUNK, row[NUMEL])
-            run_chunk(row, chunk, start, stop, pointer(job[NUMBERS], float64), pointer(job[FACTORS], float64)[tensor])
-            chunk = take_next(address + 8 * NEXT_CHUNK)
-
-    compiled = numba.cfunc(types.void(int64), **_OPTIONS)(worker)
+    compiled = numba.cfunc(types.void(int64), **_OPTIONS)(define(source, "kernel", _SCOPE))
     return compiled.native_name, compiled.inspect_llvm()

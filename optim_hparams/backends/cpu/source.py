@@ -1,4 +1,4 @@
-"""The source of the loops over one chunk. The names that they use are defined in `compiler`."""
+"""The source of the kernels. The names that they use are defined in `compiler`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import torch
 
 from ..program import GRAD, Program
 from ..source import OPERATORS, indent, spell
-from ..table import ADDRESSES, SCALAR_ROW, SEED
+from ..table import ADDRESSES, FIRST_CHUNK, NUMEL, SCALAR_ROW, SEED
+from . import job
 
 # The processor's own prefetcher stops at each page; asking for lines ahead, a tile at a time, does not.
 _LINE_BYTES = 64
@@ -46,14 +47,28 @@ _STORAGE = {
     torch.float16: ("int16", "from_float16({})", "to_float16({})"),
 }
 
-_KERNEL = """
-def run_chunk(row, chunk, start, stop, numbers, factor):
-    {setup}
-    for tile in range(start, stop, {tile}):
-        {prefetches}
-        for i in range(tile, select(tile + {tile} < stop, tile + {tile}, stop)):
-            {body}
-    {finish}
+# Any number of threads may enter it with the same job; each takes the next chunk until none is left.
+_KERNEL = f"""
+def kernel(address):
+    prefer_wide_vectors()
+    job = pointer(address, int64)
+    table, width = pointer(job[{job.TABLE}], int64), job[{job.TABLE_WIDTH}]
+    numbers = pointer(job[{job.NUMBERS}], float64)
+    tensor = 0
+    chunk = take_next(address + {8 * job.NEXT_CHUNK})
+    while chunk < job[{job.CHUNKS}]:
+        while tensor + 1 < job[{job.TENSORS}] and table[(tensor + 1) * width + {FIRST_CHUNK}] <= chunk:
+            tensor += 1
+        row = pointer(job[{job.TABLE}] + 8 * tensor * width, int64)
+        start = (chunk - row[{FIRST_CHUNK}]) * {job.CHUNK}
+        stop = select(start + {job.CHUNK} < row[{NUMEL}], start + {job.CHUNK}, row[{NUMEL}])
+        {{setup}}
+        for tile in range(start, stop, {{tile}}):
+            {{prefetches}}
+            for i in range(tile, select(tile + {{tile}} < stop, tile + {{tile}}, stop)):
+                {{body}}
+        {{finish}}
+        chunk = take_next(address + {8 * job.NEXT_CHUNK})
 """
 
 
@@ -68,14 +83,14 @@ def _kernel(dtypes: list[torch.dtype], tile: int, ahead: int, setup: list[str], 
             for line in range(0, tile * dtype.itemsize, _LINE_BYTES)
         ]
         loads.append(f"element{n} = " + load.format(f"tensor{n}[i]"))
-    parts = {"setup": indent(pointers + setup, 1), "prefetches": indent(prefetches, 2), "body": indent(loads + body, 3)}
+    parts = {"setup": indent(pointers + setup, 2), "prefetches": indent(prefetches, 3), "body": indent(loads + body, 4)}
     return _KERNEL.format(tile=tile, finish=finish, **parts)
 
 
 @functools.cache
 def update_source(program: Program) -> str:
     width = len(program.formulas)
-    setup = ["clip_factor = REAL(factor)", f"seed = int32(row[{SEED}])"]
+    setup = [f"clip_factor = REAL(pointer(job[{job.FACTORS}], float64)[tensor])", f"seed = int32(row[{SEED}])"]
     setup += [f"scalar{n} = REAL(numbers[row[{SCALAR_ROW}] * {width} + {n}])" for n in range(width)]
     stores = [f"tensor{n}[i] = " + _STORAGE[program.dtypes[n]][2].format(f"v{v}") for n, v in program.stores.items()]
     text = _kernel(program.dtypes, _UPDATE_TILE, _UPDATE_AHEAD, setup, spell(program, _SPELLINGS) + stores, "")

@@ -16,6 +16,10 @@ from .pieces import bundle_indices, cut, piece_limit
 from .plan import plan_for
 
 
+def _host_can_read(squares: Tensor) -> bool:
+    return squares.is_cpu
+
+
 class TorchBatch(Batch):
     name = "torch"
 
@@ -31,7 +35,7 @@ class TorchBatch(Batch):
         program = self.program
         proceed = factors = None
         if squares is not None and program.variant.skip_nonfinite:
-            if not squares.is_cpu:
+            if not _host_can_read(squares):
                 proceed = squares[TOTAL].isfinite()  # decided on the device, so that the host does not wait
             elif not math.isfinite(squares[TOTAL]):
                 return

@@ -12,7 +12,7 @@ from ..source import OPERATORS, indent, spell
 from ..table import ADDRESSES, CLIPPED, FIRST_CHUNK, NUMEL, SCALAR_ROW, SEED
 
 # Eight elements a thread make a 128-bit access even in 16-bit types. Never autotune: that reruns the update.
-BLOCK, WARPS = 1024, 4
+BLOCK, _THREADS = 1024, 128
 CHUNK = 4 * BLOCK
 
 _SPELLINGS = {
@@ -66,6 +66,10 @@ def kernel(table, owners, {arguments}):
         start += {block}
     {finish}
 """
+
+
+def warps(is_amd: bool) -> int:
+    return _THREADS // (64 if is_amd else 32)
 
 
 def _kernel(

@@ -1,0 +1,129 @@
+"""Each kernel against the torch back end."""
+
+import pytest
+import torch
+
+from optim_hparams import Clip, optim
+from optim_hparams.backends.torch_ops import norms, pieces
+from tests.helpers import SWITCHES, assert_identical, make, noise, random_params, set_grads, snapshot, train
+
+PRECISIONS = [
+    (torch.float64, {}),
+    (torch.float32, {"state_dtype": "bf16"}),
+    (torch.float64, {"state_dtype": "bf16"}),
+    (torch.bfloat16, {}),
+    (torch.bfloat16, {"rounding": "stochastic", "state_dtype": "bf16"}),
+    (torch.bfloat16, {"rounding": "kahan"}),
+    (torch.float16, {"rounding": "stochastic"}),
+    (torch.float16, {"rounding": "kahan", "state_dtype": "bf16"}),
+]
+
+
+def assert_agrees(kernel, key, arguments, sizes, dtype=torch.float32, steps=2):
+    """The tensors lie in one buffer, off the 16-byte grid and on it, with guard elements between them."""
+    runs = []
+    for backend in (kernel, "torch"):
+        memory = noise((sum(sizes) + len(sizes),), 0, dtype)
+        guards = memory.clone()
+        params = [part[:-1] for part in memory.split([size + 1 for size in sizes])]
+        optimizer = make(key, params, backend=backend, **arguments)
+        train(optimizer, params, steps)
+        ends = torch.tensor(sizes).add(1).cumsum(0) - 1
+        assert_identical(memory[ends], guards[ends])
+        runs.append(snapshot(optimizer))
+    # A difference in fp32's last bit can round to the next 16-bit number.
+    is_coarse = dtype.itemsize == 2 or arguments.get("state_dtype") == "bf16"
+    tolerance = 2**-6 if is_coarse else 1e-5 if dtype == torch.float32 else 1e-12
+    torch.testing.assert_close(*runs, rtol=tolerance, atol=tolerance)
+    if is_coarse:
+        assert (torch.cat(runs[0][0]).float() - torch.cat(runs[1][0]).float()).abs().gt(1e-5).float().mean() < 0.01
+
+
+def test_sizes_around_the_vector_block_and_chunk_widths(kernel):
+    widths = (8, 16, 64, 256, 1024, 4096, 32768)
+    assert_agrees(
+        kernel, "adamw", {"clip": 1.0}, [0, 1, *(width + offset for width in widths for offset in (-1, 0, 1))]
+    )
+
+
+@pytest.mark.parametrize(("key", "switches"), SWITCHES)
+def test_every_switch(key, switches, kernel):
+    momentum = {"momentum": 0.0} if key == "sgd" else {}
+    assert_agrees(kernel, key, {**momentum, **switches}, [1031, 5], steps=7)
+
+
+@pytest.mark.parametrize(("dtype", "options"), PRECISIONS)
+@pytest.mark.parametrize("clip", [None, "per_param", "value"])
+def test_every_precision(dtype, options, clip, kernel):
+    assert_agrees(kernel, "adamw", {"clip": clip and Clip(clip, 0.5), **options}, [1031, 70], dtype)
+
+
+@pytest.mark.parametrize(("key", "switches"), SWITCHES)
+@pytest.mark.parametrize(("dtype", "options"), PRECISIONS)
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+def test_every_switch_in_every_precision_on_triton(key, switches, dtype, options, kernel):
+    momentum = {"momentum": 0.0} if key == "sgd" else {}
+    assert_agrees(kernel, key, {**momentum, **switches, **options}, [1031], dtype)
+
+
+def test_the_number_of_threads_changes_no_bit():
+    runs, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            params = random_params([(300_001,), (70_000,), (3,)], torch.bfloat16)
+            optimizer = optim.AdamW(params, clip=1.0, rounding="stochastic", state_dtype="bf16", backend="cpu")
+            train(optimizer, params, 2)
+            runs.append([snapshot(optimizer), optimizer._ledger.squares])
+    finally:
+        torch.set_num_threads(before)
+    assert_identical(runs[1:], runs[:1] * 2)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.permute(2, 0, 1), lambda x: x[:, ::2], lambda x: x[:1, :, ::3]]
+)
+def test_the_torch_back_end_cuts_large_tensors_without_changing_the_result(view, monkeypatch):
+    runs = []
+    for limit in (2**18, 7, 50):
+        monkeypatch.setattr("optim_hparams.backends.torch_ops.piece_limit", lambda device, limit=limit: limit)
+        monkeypatch.setattr(norms, "piece_limit", lambda device, limit=limit: limit)
+        params = [view(noise((4, 6, 9), 0, torch.bfloat16)), noise((3,), 1, torch.bfloat16)]
+        optimizer = optim.SGD(params, lr=2**-9, rounding="stochastic", backend="torch", clip=Clip("value", 1))
+        train(optimizer, params, 2)
+        runs.append([params, optimizer.grad_norm])
+        assert max(piece[0].numel() for piece in pieces.split(params[:1], limit)) <= limit
+    assert_identical(runs[1:], runs[:1] * 2)
+
+
+def test_the_torch_back_end_skips_on_a_device_without_reading_from_it():
+    """Meta tensors hold no values, so any read would raise."""
+    params = [torch.zeros(5, 3, device="meta")]
+    params[0].grad = torch.zeros(5, 3, device="meta")
+    optimizer = optim.AdamW(params, clip=1.0)
+    optimizer.step()
+    assert optimizer.backends == {"torch": 1}
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+@pytest.mark.parametrize("poisoned", [False, True])
+def test_the_torch_back_ends_device_side_skip_gives_the_hosts_result(poisoned, monkeypatch):
+    runs = []
+    for on_device in (False, True):
+        monkeypatch.setattr(
+            "optim_hparams.backends.torch_ops._host_can_read", lambda squares, known=not on_device: known
+        )
+        params = random_params()
+        optimizer = optim.AdamW(params, clip=1.0, backend="torch")
+        train(optimizer, params, 1)
+        set_grads(params, 1)
+        params[0].grad[0] = float("nan") if poisoned else 1
+        optimizer.step()
+        runs.append(snapshot(optimizer))
+    assert_identical(*runs)
+
+
+def test_norms_for_devices_without_float64():
+    grads = [noise((1000,), 0) * 1e25, torch.zeros(3), torch.zeros(0), noise((5,), 1, torch.float16)]
+    expected = torch.stack([grad.double().square().sum() for grad in grads])
+    torch.testing.assert_close(norms._scaled_squares(grads), expected, rtol=1e-6, atol=0)

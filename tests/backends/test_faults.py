@@ -1,0 +1,133 @@
+import importlib.util
+import multiprocessing
+import sys
+import threading
+
+import pytest
+import torch
+
+from optim_hparams import optim
+from optim_hparams.backends import selection
+from optim_hparams.backends.cpu import CpuBatch, cache, compiler, threads
+from tests.helpers import assert_identical, param, random_params, run_python, train
+
+LARGE = [(200_000,), (70_000,)]
+
+
+@pytest.fixture
+def fresh_process(monkeypatch, tmp_path):
+    """Call the result to forget every kernel, as a new process would."""
+
+    def forget():
+        monkeypatch.setattr(cache, "_loaded", {})
+        monkeypatch.setattr(selection, "_checked", {})
+        monkeypatch.setattr(selection, "_given_up", set())
+
+    monkeypatch.setenv("OPTIM_HPARAMS_CACHE_DIR", str(tmp_path / "cache"))
+    forget()
+    return forget
+
+
+def halve(**options):
+    weight = param([1.0] * 70, 1.0)
+    optimizer = optim.SGD([weight], lr=0.5, **options)
+    optimizer.step()
+    assert weight.tolist() == [0.5] * 70
+    return optimizer.backends
+
+
+def test_a_warm_cache_needs_no_compiler(fresh_process, monkeypatch):
+    halve()
+    fresh_process()
+    monkeypatch.setattr(compiler, "compile_to_ir", None)
+    assert halve() == {"cpu": 1}
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:200], lambda data: data.replace(b"fsub", b"fadd"), lambda data: b""]
+)
+def test_a_damaged_cache_is_rebuilt(damage, fresh_process):
+    halve()
+    (path,) = cache.directory().iterdir()
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    fresh_process()
+    assert halve() == {"cpu": 1}
+    assert path.read_bytes() != damaged
+
+
+def test_an_unwritable_cache_costs_only_time(fresh_process):
+    cache.directory().write_text("a file where the folder should be stops even root")
+    assert halve() == {"cpu": 1}
+
+
+@pytest.mark.parametrize(("library", "name"), [("numba", "cpu"), ("triton", "triton")])
+def test_a_missing_library(library, name, fresh_process, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    monkeypatch.setitem(selection._KERNEL_FOR_DEVICE, "cpu", name)
+    with pytest.raises(optim.BackendError, match=f"{library} is not installed"):
+        halve(backend=name)
+    with pytest.warns(UserWarning, match=f"{library} is not installed"):
+        assert halve() == {"torch": 1}
+    assert halve() == {"torch": 1}  # and no second warning
+
+
+def test_a_kernel_that_gives_wrong_results_is_caught_before_it_touches_a_weight(fresh_process, monkeypatch):
+    update = CpuBatch.update
+    monkeypatch.setattr(
+        CpuBatch, "update", lambda self, columns, scalars, *rest: update(self, columns, scalars * 1.01, *rest)
+    )
+    with pytest.warns(UserWarning, match="scratch tensors"):
+        assert halve() == {"torch": 1}
+
+
+def result_of_three_steps():
+    params = random_params(LARGE)
+    return [tensor.detach() for tensor in train(optim.AdamW(params, clip=1.0, backend="cpu"), params, 3)]
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_two_optimizers_on_two_threads(openmp, two_threads, monkeypatch):
+    expected, results = result_of_three_steps(), []
+    if not openmp:
+        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+    workers = [
+        threading.Thread(target=lambda: results.extend(result_of_three_steps() for _ in range(5))) for _ in range(2)
+    ]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert_identical(results, [expected] * 10)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")
+def test_a_forked_data_loader_may_step_too(two_threads):
+    expected = result_of_three_steps()
+    loader = torch.utils.data.DataLoader(
+        range(2),
+        num_workers=1,
+        multiprocessing_context="fork",
+        collate_fn=lambda _: result_of_three_steps(),
+        timeout=120,
+    )
+    for result in loader:
+        assert_identical([result, result_of_three_steps()], [expected] * 2)
+
+
+def test_importing_loads_no_compiler():
+    lazy = [name for name in ("numba", "llvmlite", "triton", "torch_optimizer") if importlib.util.find_spec(name)]
+    script = f"""
+import sys, torch
+before = set(sys.modules)
+from optim_hparams import *
+Recipe({{"adamw": {{"lr": 0.1}}}})
+print([name for name in {lazy} if name in set(sys.modules) - before])"""
+    assert run_python("-c", script) == "[]\n"

@@ -1,0 +1,67 @@
+import contextlib
+import os
+import warnings
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already, and spinning threads would fight
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=100, **_COMMON)
+settings.register_profile("thorough", max_examples=3000, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_strict():
+    """A warning of ours that a test does not expect fails it."""
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=UserWarning, module=r"optim_hparams|tests")
+        yield
+
+
+def _on_its_device(name):
+    """With a GPU, the triton tests create their tensors there; without one they are interpreted."""
+    if name == "triton":
+        pytest.importorskip("triton")
+    is_gpu = name == "triton" and torch.cuda.is_available()
+    with torch.device("cuda") if is_gpu else contextlib.nullcontext():
+        yield name
+
+
+@pytest.fixture(params=["torch", "cpu", "triton"])
+def backend(request):
+    yield from _on_its_device(request.param)
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def kernel(request):
+    yield from _on_its_device(request.param)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="run.yaml"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def scratch_registry():
+    """Whatever a test registers is gone afterwards."""
+    from optim_hparams import registry
+
+    saved = {name: value.copy() if hasattr(value, "copy") else value for name, value in vars(registry).items()}
+    yield registry
+    vars(registry).update(saved)
