@@ -96,13 +96,15 @@ class Recipe:
         Raises:
             ConfigError: With the file, line and key of whatever is wrong.
         """
-        return cls._from_sections(reading.read(source, overrides, Lookup(), section, dialect, ignore).sections)
+        return cls._from_reading(reading.read(source, overrides, Lookup(), section, dialect, ignore))
 
     @classmethod
-    def _from_sections(cls, sections: Node) -> Recipe:
-        with _placed(sections):
-            recipe = cls(**sections.plain())
-        recipe._written = sections
+    def _from_reading(cls, read: reading.Reading) -> Recipe:
+        with _placed(read.sections):
+            recipe = cls(**read.sections.plain())
+        recipe._written = read.sections
+        if read.warning:
+            warnings.warn(read.warning, stacklevel=3)
         return recipe
 
     @staticmethod
@@ -211,8 +213,7 @@ def _fields_for_flags(
     def fields_of(name: str) -> dict[str, arguments.Field]:
         return {key: arguments.Field(default, lookup.help(name)[key]) for key, default in lookup.defaults(name).items()}
 
-    with suppress(ConfigError), warnings.catch_warnings():  # both are reported when the recipe is loaded
-        warnings.simplefilter("ignore")
+    with suppress(ConfigError):  # it is reported when the recipe is loaded
         if optimizer is None and file is not None:
             chosen = reading.read(file, (), lookup, section, dialect).sections.children["optimizer"]
             optimizer = chosen.value if isinstance(chosen.value, str) else next(iter(chosen.children), None)

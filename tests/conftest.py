@@ -1,6 +1,5 @@
 import contextlib
 import os
-import warnings
 
 import pytest
 import torch
@@ -19,12 +18,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_strict():
-    """A warning of ours that a test does not expect fails it."""
+def _seeded():
     torch.manual_seed(0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=UserWarning, module=r"optim_hparams|tests")
-        yield
 
 
 def _on_its_device(name):

@@ -24,7 +24,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
 def read_with_settings(args: argparse.Namespace) -> tuple[Recipe, Settings]:
     source = args.recipe_file or {}
     reading = read(source, args.recipe_overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
-    return Recipe._from_sections(reading.sections), Settings.read(reading.whole, args)
+    return Recipe._from_reading(reading), Settings.read(reading.whole, args)
 
 
 def positive(text: str) -> int:

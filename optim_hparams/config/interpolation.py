@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._errors import ConfigError, Key, brief
-from .node import MAX_DEPTH, Node
+from .node import MAX_DEPTH, TOO_DEEP, Node
 
 Path = tuple[Key, ...]
 
@@ -38,7 +38,7 @@ class Resolver:
         if following:
             self._spend(1, node)
         if len(path) + len(following) > 2 * MAX_DEPTH:
-            return replace(node, value="", problem=f"the nesting is deeper than the limit of {MAX_DEPTH}")
+            return replace(node, value="", problem=TOO_DEEP)
         if isinstance(node.value, dict):
             return replace(node, value={k: self.resolve(v, (*path, k), following) for k, v in node.value.items()})
         if isinstance(node.value, list):

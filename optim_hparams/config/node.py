@@ -11,6 +11,7 @@ from .._errors import ConfigError, Key, Place, fold
 
 SECTIONS = ("optimizer", "param_groups", "clip", "scheduler", "max_duration", "kernel")
 MAX_DEPTH = 64
+TOO_DEEP = f"the nesting is deeper than the limit of {MAX_DEPTH}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import Place
-from .node import MAX_DEPTH, Node
+from .node import MAX_DEPTH, TOO_DEEP, Node
 
 
 def from_object(data: Any, place: Place | None = None) -> Node:
@@ -19,7 +19,7 @@ def _convert(data: Any, place: Place | None, depth: int, is_literal: bool, seen:
     if id(data) in seen:
         return seen[id(data)][1]
     if depth > MAX_DEPTH:
-        return Node("", place, f"the nesting is deeper than the limit of {MAX_DEPTH}")
+        return Node("", place, TOO_DEEP)
     seen[id(data)] = data, Node("", place, "it contains itself")
     # OmegaConf resolves `${...}` as it is read, with the application's own resolvers and parent config.
     is_omegaconf = type(data).__module__.startswith("omegaconf")

@@ -118,6 +118,8 @@ class _Setter:
             return new
         ((old_name, old),), ((name, settings),) = node.children.items(), new.children.items()
         before, after = self._catalog.key(kind, old_name), self._catalog.key(kind, name)
+        if after is None and kind == "optimizer":
+            raise new.error(self._catalog.miss(name))
         if after is None or (before != after and kind != "optimizer"):
             return new
         kept = old if before == after else self._carry_over(old, before, after)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +26,7 @@ Source = str | os.PathLike[str] | Mapping[Any, Any]
 class Reading(NamedTuple):
     sections: Node
     whole: View  # for a trainer's own keys
+    warning: str | None  # about settings that a recipe has no place for
 
 
 def read(
@@ -56,11 +56,9 @@ def read(
     # Native sections are resolved last, so that a reference to an overridden value follows the override.
     scope = replace(root, value={**root.children, **sections.children}) if name == "native" and not section else root
     sections = Resolver(scope).resolve(sections, view.path)
-    if view.not_carried:
-        where = f"{root.place}: " if root.place else ""
-        listed = "; ".join(dict.fromkeys(view.not_carried))
-        warnings.warn(printable(f"{where}not carried over from {name}: {listed}"), stacklevel=3)
-    return Reading(sections, whole)
+    listed = "; ".join(dict.fromkeys(view.not_carried))
+    where = f"{root.place}: " if root.place else ""
+    return Reading(sections, whole, printable(f"{where}not carried over from {name}: {listed}") if listed else None)
 
 
 def _pick(view: View, section: str) -> View:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from .._errors import ConfigError, Place
-from .node import MAX_DEPTH, Node
+from .node import MAX_DEPTH, TOO_DEEP, Node
 from .objects import from_object
 
 MAX_ALIASED_VALUES = 100_000
@@ -59,7 +59,7 @@ class _Builder:
                 node.left_open("the file leaves it as ???") if is_bare and node.value == _MISSING else node, 1, 0
             )
         elif depth > MAX_DEPTH:
-            raise ConfigError(f"the nesting is deeper than the limit of {MAX_DEPTH}", place=place)
+            raise ConfigError(TOO_DEEP, place=place)
         else:
             built = self._collection(isinstance(event, yaml.MappingStartEvent), place, depth)
         if event.tag not in _PLAIN_TAGS:
@@ -81,7 +81,7 @@ class _Builder:
                 f"the aliases expand to more than the limit of {MAX_ALIASED_VALUES:,} values", place=place
             )
         if depth + built.height - 1 > MAX_DEPTH:
-            raise ConfigError(f"through this alias the nesting is deeper than the limit of {MAX_DEPTH}", place=place)
+            raise ConfigError(f"through this alias, {TOO_DEEP}", place=place)
         return built
 
     def _collection(self, is_mapping: bool, place: Place, depth: int) -> _Built:
@@ -138,6 +138,8 @@ def _syntax_error(error: Exception, text: str, place: Place, count_lines: bool) 
     problem = f"not valid YAML: {getattr(error, 'problem', '')}"
     if "\t" in line[: len(line) - len(line.lstrip())]:
         problem = "the line is indented with a tab, which YAML forbids: use spaces"
+    elif "nesting depth" in problem:  # the parser reads ahead, and may meet its own limit first
+        problem = TOO_DEEP
     elif "alias" in str(getattr(error, "context", "")):
         problem += "; quote a glob that starts with *"
     elif (start := getattr(error, "context_mark", None)) and start.line != mark.line:

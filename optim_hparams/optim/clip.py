@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ConfigError, choose, nearest, under
+from ..backends.torch_ops.norms import WITHOUT_FLOAT64
 from .settings import number
 
 CLIP_TYPES = ("norm", "per_param", "value", "adaptive")
@@ -69,14 +70,11 @@ def clip_adaptively(param: Tensor, grad: Tensor, threshold: float) -> Tensor:
     """A clipped copy of `grad`. A unit is a slice along the first dimension, or the whole of a vector."""
     if grad.is_sparse:
         return clip_adaptively(param, grad.to_dense(), threshold).to_sparse(grad.sparse_dim())
-    if param.numel() == 0:
-        return grad
+    wide = torch.float32 if param.device.type in WITHOUT_FLOAT64 else torch.float64  # large squares overflow fp32
 
     def unit_norms(tensor: Tensor) -> Tensor:
-        size = tensor.abs().to(torch.promote_types(tensor.real.dtype, torch.float32))
         dims = tuple(range(1 if tensor.ndim > 1 else 0, tensor.ndim))
-        peak = size.amax(dims, keepdim=True).clamp(min=1e-30)  # scaling first keeps the squares finite
-        return peak * (size / peak).square().sum(dims, keepdim=True).sqrt()
+        return tensor.abs().to(wide).square().sum(dims, keepdim=True).sqrt()
 
     allowed = threshold * unit_norms(param).clamp(min=_LEAST_WEIGHT_NORM)
     factor = (allowed / unit_norms(grad).clamp(min=_LEAST_GRAD_NORM)).clamp(max=1.0)

@@ -20,6 +20,12 @@ from .job import Policy, Work
 from .naming import placeholder_names
 
 
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its step evaluates the model itself, as LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
 class Combined(ClippingOptimizer):
     """Its groups and state are its members' own.
 
@@ -34,8 +40,7 @@ class Combined(ClippingOptimizer):
         self, members: Sequence[Optimizer], clip: Clip | float | None = None, nonfinite: str = "auto", fuse: bool = True
     ) -> None:
         for member in members:
-            closure = inspect.signature(type(member).step).parameters.get("closure")
-            if closure is not None and closure.default is closure.empty:
+            if needs_closure(member):
                 raise ConfigError(
                     f"{type(member).__name__} computes gradients inside its own step, so it cannot be clipped, "
                     "checked for non-finite gradients, or combined with another optimizer"

@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 
 from .._errors import ConfigError
 from ..optim.base import ClippingOptimizer
+from ..optim.combined import needs_closure
 from ..recipe import Recipe
 from . import folder as files
 from .processes import World
@@ -98,7 +99,11 @@ class Trainer:
             return loss
 
         self.history["lr"].append(max(float(group.get("lr") or 0) for group in self.optimizer.param_groups))
-        loss: Any = self.optimizer.step(closure)
+        if needs_closure(self.optimizer):
+            loss: Any = self.optimizer.step(closure)
+        else:  # some classes ignore a closure
+            loss = closure()
+            self.optimizer.step()
         self.history["loss"].append(world.mean(loss.detach()))
         self.scheduler.step()
 

@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for GPUs that need not be present, and checks the code.
 
 Run as `python -m tests.backends.compile_triton [--all] TARGET...`, without TRITON_INTERPRET. By default each switch
-and each precision is compiled once; --all crosses them, which takes about an hour for four targets.
+and each precision is compiled once; --all crosses them.
 """
 
 import itertools
@@ -54,7 +54,7 @@ def programs(crossed):
 
 def compile_for(kernel, target):
     types = {name: TYPES.get(name, "*fp64") for name in kernel.arg_names}
-    options = {"num_warps": source.warps(TARGETS[target].backend == "hip")}
+    options = source.launch_options(TARGETS[target].backend == "hip")
     return triton.compile(ASTSource(kernel, types), target=TARGETS[target], options=options)
 
 

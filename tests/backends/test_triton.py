@@ -15,7 +15,7 @@ on_triton = pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 @pytest.mark.skipif(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6), reason="checked from Triton 3.6")
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_kernels_compile_with_128_bit_accesses_and_no_spills(target):
-    assert "34 update kernels" in run_python("-m", "tests.backends.compile_triton", target, TRITON_INTERPRET=None)
+    assert "33 update kernels" in run_python("-m", "tests.backends.compile_triton", target, TRITON_INTERPRET=None)
 
 
 class Operations(TorchDispatchMode):

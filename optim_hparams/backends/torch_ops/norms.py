@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .pieces import bundle_indices, piece_limit, split
 
-_WITHOUT_FLOAT64 = ("mps",)
+WITHOUT_FLOAT64 = ("mps",)
 
 
 def tensor_squares(grads: Sequence[Tensor]) -> Tensor:
     """The float64 sum of squares of each gradient. They share a device."""
     device = grads[0].device
     limit = piece_limit(device)
-    squares = _scaled_squares if device.type in _WITHOUT_FLOAT64 else _wide_squares
+    squares = _scaled_squares if device.type in WITHOUT_FLOAT64 else _wide_squares
     grads = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     sums = []
     for indices in bundle_indices(grads, limit, [0] * len(grads)):

@@ -51,4 +51,4 @@ class TritonBatch(TableBatch):
 
     def _launch(self, kernel: Any, programs: int, *args: Tensor) -> None:
         with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
-            kernel[(programs,)](*args, num_warps=source.warps(is_amd=torch.version.hip is not None))
+            kernel[(programs,)](*args, **source.launch_options(is_amd=torch.version.hip is not None))

@@ -68,8 +68,9 @@ def kernel(table, owners, {arguments}):
 """
 
 
-def warps(is_amd: bool) -> int:
-    return _THREADS // (64 if is_amd else 32)
+def launch_options(is_amd: bool) -> dict[str, int | bool]:
+    """Without fused multiply-adds, a GPU rounds as the CPU kernel and the interpreter do."""
+    return {"num_warps": _THREADS // (64 if is_amd else 32), "enable_fp_fusion": False}
 
 
 def _kernel(

@@ -1,0 +1,110 @@
+import json
+
+import pytest
+import yaml
+
+from optim_hparams import Recipe, registry
+from optim_hparams.cli import main
+from tests.helpers import FIXTURES, ROOT
+
+YAMLS = ROOT / "yamls"
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words):
+        status = main(list(map(str, words)))
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_list_shows_source_and_fusing(command):
+    rows = {line.split()[0]: line.split()[1:3] for line in command("list")[1].splitlines() if line.strip()}
+    assert set(registry) <= set(rows)
+    assert [rows[key] for key in ("lion", "adafactor", "lamb")] == [
+        ["optim_hparams", "yes"],
+        ["torch", "no"],
+        ["torch-optimizer", "no"],
+    ]
+
+
+@pytest.mark.parametrize("key", list(registry))
+def test_every_template_loads_as_the_defaults(key, command, write):
+    required = {"lr": 0.1} if key == "decoupled_sgdw" else {}
+    assert Recipe.load(write(command("template", key)[1])) == Recipe(registry[key](**required))
+
+
+def test_a_templates_commented_sections_load_too(command, write):
+    lines = [line for line in command("template", "adamw")[1].splitlines() if not line.startswith("# The")]
+    assert Recipe.load(write("\n".join(line.removeprefix("# ") for line in lines))).clip.threshold == 1
+
+
+@pytest.mark.filterwarnings("always")
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_show_converts_a_file(flags, command, write):
+    status, out, err = command("show", "-f", FIXTURES / "dialects" / "deepspeed.json", "--beta2=0.95", *flags)
+    assert (status, err.count("\n"), "not carried over" in err) == (0, 1, True)
+    assert Recipe.load(write(out)) == Recipe({"adamw": {"betas": [0.9, 0.95]}}, clip=1)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("shwo", "did you mean 'show'"),
+        ("template adamww", "did you mean 'adamw'"),
+        ("show -f nowhere.yaml", "no such file"),
+        ("show --optimizer adamw --lrr 5", "did you mean '--lr'"),
+        ("show --optimizer adamw --momentum 5", "unknown flag '--momentum'"),
+        ("show --optimizer adamw --lr -1", "--lr: optimizer.adamw.lr: must be"),
+        ("show --optimizer \x1b[31m", r"\x1b[31m"),
+        ("explain --optimizer sgd --model nowhere:net", "cannot import nowhere"),
+        ("explain --optimizer sgd --model tests.helpers:mlpp", "did you mean 'mlp'"),
+        ("explain --optimizer sgd --model tests.helpers:mlp --plot x.png", "--total-steps"),
+        ("train --optimizer sgd --task tests.helpers:mlp", "must return"),
+        ("train --optimizer sgd --batch-size 9999", "more than the task's"),
+        ("train --optimizer sgd --device warp", "cannot use the device"),
+        ("train --resume nowhere", "cannot resume"),
+    ],
+)
+def test_bad_input_gives_one_line_and_status_2(words, message, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, _, err = command(*words.split())
+    assert (status, err.count("\n"), list(tmp_path.iterdir())) == (2, 1, [])
+    assert message in err
+
+
+def test_help_lists_the_chosen_optimizers_flags(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "-f", str(YAMLS / "decoupled_adamw.yaml"), "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--lr X Learning rate. (default: 0.001)" in text
+    assert "--beta2" in text and "--no-amsgrad" in text and "--momentum" not in text
+
+
+def test_explain_prints_the_plan_and_draws_it(command, tmp_path):
+    rule = "param_groups.rules.$\\x$[b]={match: 'head.*', lr_mult: 2}"
+    status, out, _ = command("explain", "-f", YAMLS / "vit_finetuning.yaml", rule, "--plot", tmp_path / "plan.png")
+    assert (status, "blocks.[0-2].linear1.weight" in out, "rule $\\x$[b]" in out) == (0, True, True)
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_schema_accepts_our_files_and_rejects_mistakes(command):
+    jsonschema = pytest.importorskip("jsonschema")
+    schema = json.loads(command("schema")[1])
+    jsonschema.Draft7Validator.check_schema(schema)
+    validator = jsonschema.Draft7Validator(schema)
+    for path in YAMLS.glob("*.yaml"):
+        if path.stem != "muon" or "muon" in registry:
+            validator.validate(yaml.safe_load(path.read_text()))
+            validator.validate(Recipe.load(path).to_dict())
+    mistakes = ["optimizer: adamww", "optimizer: {sgd: {lr: fast}}", "clip: {treshold: 1}", "kernel: {backend: gpu}"]
+    assert [validator.is_valid(yaml.safe_load(text)) for text in mistakes] == [False] * 4
+
+
+def test_doctor_checks_each_back_end_and_says_why_one_is_missing(command, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    status, out, _ = command("doctor")
+    rows = {line.split()[0]: line for line in out.splitlines()[3:]}
+    assert (status, "GB/s" in rows["cpu"], "GB/s" in rows["torch"]) == (0, True, True)
+    assert "GB/s" in rows["triton"] or ("unavailable" in rows["triton"] and "torch" in rows["triton"])

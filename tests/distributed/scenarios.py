@@ -1,0 +1,214 @@
+"""What each rank runs. Every scenario compares itself with the same training in one process."""
+
+import copy
+import datetime
+import functools
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from optim_hparams import Clip, ConfigError, Recipe, optim
+from tests.helpers import assert_identical, noise
+
+
+def network():
+    """With two ranks, 5 rows shard unevenly and 1 row leaves a shard empty."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 5), nn.LayerNorm(5), nn.Linear(5, 1)).double()
+
+
+def recipe(clip="norm", optimizer="decoupled_adamw"):
+    return Recipe({optimizer: {"lr": 0.05}}, {"no_decay": "all"}, {"type": clip, "threshold": 0.05}, "linear_decay", 9)
+
+
+def fit(model, optimizer, scheduler=None, steps=range(3), part=slice(None)):
+    for step in steps:
+        optimizer.zero_grad()
+        model(noise((8, 3), step, next(model.parameters()).dtype)[part]).square().mean().backward()
+        optimizer.step()
+        if scheduler is not None:
+            scheduler.step()
+
+
+def my_part():
+    return slice(dist.get_rank(), None, dist.get_world_size())
+
+
+def whole(tensors):
+    return [tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+
+
+def assert_matches_one_process(model, plan, part=None):
+    optimizer, scheduler = plan.build(model)
+    fit(model, optimizer, scheduler, part=part or my_part())
+    alone = network()
+    reference, reference_scheduler = plan.build(alone)
+    fit(alone, reference, reference_scheduler)
+    torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()), rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close(optimizer.grad_norm, reference.grad_norm)
+    assert optimizer.backends == reference.backends
+    return optimizer
+
+
+def sharded(mesh=None):
+    model = network()
+    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def ddp(folder):
+    for views in (False, True):
+        model = nn.parallel.DistributedDataParallel(network(), gradient_as_bucket_view=views)
+        assert str(recipe().plan(model)) == str(recipe().plan(network()))
+        assert assert_matches_one_process(model, recipe()).backends == {"cpu": 8}
+
+
+def replicas_round_alike(folder):
+    model = nn.parallel.DistributedDataParallel(network().bfloat16())
+    torch.manual_seed(dist.get_rank())
+    fit(model, optim.AdamW(model.parameters(), rounding="stochastic", state_dtype="bf16"), part=my_part())
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, model.state_dict())
+    assert_identical(*gathered)
+
+
+def fsdp2(folder):
+    for clip in ("norm", "per_param", "value", "adaptive"):
+        assert assert_matches_one_process(sharded(), recipe(clip)).backends == {"cpu": 8}
+    assert_matches_one_process(sharded(), recipe(optimizer="nadam"))
+    for backend in (
+        ("torch", "triton") if os.environ.get("TRITON_INTERPRET") and sys.platform == "linux" else ("torch",)
+    ):
+        assert_matches_one_process(sharded(), Recipe.load(recipe().to_dict(), {"kernel.backend": backend}))
+
+
+def tensor_parallel(folder):
+    for clip in ("norm", "adaptive"):
+        model = parallelize_module(
+            network(), init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        )
+        assert_matches_one_process(model, recipe(clip), part=slice(None))
+
+
+def all_ranks_skip_together_after_one_collective(folder):
+    model = sharded()
+    optimizer, _ = recipe().build(model)
+    fit(model, optimizer, part=my_part())
+    before = copy.deepcopy(whole(model.parameters()))
+    if dist.get_rank() == 1:
+        model[2].weight.grad.to_local()[0, 0] = float("nan")
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce, pytest.warns(match="'2.weight'"):
+        optimizer.step()
+    assert_identical(whole(model.parameters()), before)
+    assert (optimizer.skipped_steps, reduce.call_count) == (1, 1)
+
+
+def zero(folder):
+    for options in ({}, {"clip": Clip("per_param", 0.05), "nonfinite": "propagate", "backend": "cpu"}):
+        model, alone = nn.parallel.DistributedDataParallel(network()), network()
+        build = functools.partial(ZeroRedundancyOptimizer, optimizer_class=optim.DecoupledAdamW, lr=0.05, **options)
+        optimizer = build(model.parameters())
+        fit(model, optimizer, steps=range(2), part=my_part())
+        saved = []
+        for rank in range(2):
+            optimizer.consolidate_state_dict(rank)
+            saved += [copy.deepcopy(optimizer.state_dict())] if rank == dist.get_rank() else []
+        optimizer = build(model.parameters())
+        optimizer.load_state_dict(saved[0])
+        fit(model, optimizer, steps=range(2, 4), part=my_part())
+        fit(alone, optim.DecoupledAdamW(alone.parameters(), lr=0.05, **options), steps=range(4))
+        torch.testing.assert_close(list(model.parameters()), list(alone.parameters()), rtol=1e-9, atol=1e-9)
+    for arguments in (
+        {"optimizer_class": optim.AdamW, "clip": 1.0},
+        {"optimizer_class": functools.partial(optim.AdamW, clip=1.0)},
+    ):
+        with pytest.raises(ConfigError, match="ZeroRedundancyOptimizer"):
+            ZeroRedundancyOptimizer(network().parameters(), **arguments)
+
+
+def fsdp1_is_refused(folder):
+    for use_orig_params in (False, True):
+        model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+        for build in (recipe().plan, lambda model: optim.AdamW(model.parameters(), clip=1.0)):
+            with pytest.raises(ConfigError, match="FSDP1"):
+                build(model)
+
+
+def save_for_one_process(folder):
+    model = sharded()
+    optimizer, scheduler = recipe().build(model)
+    fit(model, optimizer, scheduler, part=my_part())
+    model_state, optimizer_state = get_state_dict(model, optimizer)
+    dcp.save({"model": model_state, "optimizer": optimizer_state, "scheduler": scheduler}, checkpoint_id=folder / "dcp")
+
+
+def mixed_meshes(folder):
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
+    placed = [
+        None, (grid, [Shard(0), Shard(1)]), (grid, [Replicate(), Shard(0)]), (grid["rows"], [Shard(0)]),
+        (grid["columns"], [Shard(1)]), (grid["columns"], [Replicate()]),
+    ]  # fmt: skip
+    grads = [noise((5, 3), seed, torch.float64) for seed in range(len(placed))]
+    params = []
+    for grad, how in zip(grads, placed):
+        params.append(distribute_tensor(torch.zeros_like(grad), *how) if how else torch.zeros_like(grad))
+        params[-1].grad = distribute_tensor(grad, *how) if how else grad.clone()
+    params[-1].grad = DTensor.from_local(grads[-1] / 2, grid["columns"], [Partial()])
+    optimizer = optim.SGD(params, lr=1, clip=1.0)
+    optimizer.step()
+    norm = torch.stack(grads).norm()
+    torch.testing.assert_close(optimizer.grad_norm, norm)
+    torch.testing.assert_close(whole(params), [-grad / norm for grad in grads])
+    if dist.get_rank() == 3:
+        params[0].grad[0] = float("inf")
+    with pytest.warns(match="skipped"):
+        optimizer.step()
+    torch.testing.assert_close(whole(params), [-grad / norm for grad in grads])
+
+
+def hybrid_sharding(folder):
+    assert_matches_one_process(
+        sharded(init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))), recipe()
+    )
+
+
+SCENARIOS = {
+    2: [ddp, replicas_round_alike, fsdp2, tensor_parallel, all_ranks_skip_together_after_one_collective, zero,
+        fsdp1_is_refused, save_for_one_process],
+    4: [mixed_meshes, hybrid_sharding],
+}  # fmt: skip
+
+
+def main(rank, size, folder):
+    warnings.simplefilter("ignore")
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout)
+    for scenario in SCENARIOS[size]:
+        try:
+            scenario(folder)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # the other ranks then fail at once, instead of waiting in a collective
+        (folder / f"{scenario.__name__}.{rank}").touch()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

@@ -1,0 +1,59 @@
+"""Gloo processes on loopback. They are slow to start, so one launch runs all the scenarios for its size."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from tests.distributed.scenarios import SCENARIOS, fit, network, recipe
+from tests.helpers import ROOT, assert_identical, environment
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+def assert_all_pass(size, folder):
+    variables = environment(OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
+    command = [sys.executable, "-m", "tests.distributed.scenarios"]
+    processes = [
+        subprocess.Popen([*command, str(rank), str(size), folder], cwd=ROOT, env=variables) for rank in range(size)
+    ]
+    try:
+        for process in processes:
+            process.wait(600)
+    finally:
+        for process in processes:
+            process.kill()
+    passed = [f"{scenario.__name__}.{rank}" for scenario in SCENARIOS[size] for rank in range(size)]
+    assert [name for name in passed if not (folder / name).exists()] == []
+
+
+def test_two_ranks_and_then_resuming_on_one(tmp_path):
+    assert_all_pass(2, tmp_path)
+    model = network()
+    optimizer, scheduler = recipe().build(model)
+    model_state, optimizer_state = get_state_dict(model, optimizer)
+    dcp.load(
+        {"model": model_state, "optimizer": optimizer_state, "scheduler": scheduler}, checkpoint_id=tmp_path / "dcp"
+    )
+    set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=optimizer_state)
+    fit(model, optimizer, scheduler, steps=range(3, 6))
+    alone = network()
+    fit(alone, *recipe().build(alone), steps=range(6))
+    torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=1e-9, atol=1e-9)
+
+
+def test_four_ranks_on_a_grid(tmp_path):
+    assert_all_pass(4, tmp_path)
+
+
+@pytest.mark.parametrize("optimizer", ["decoupled_adamw", "decoupled_sgdw", "rmsprop_tf", "lion"])
+def test_creating_state_at_lr_zero_moves_nothing(optimizer):
+    model = network()
+    built, scheduler = recipe(optimizer=optimizer).build(model)
+    get_state_dict(model, built)
+    assert_identical(model.state_dict(), network().state_dict())
+    assert (len(built.state), scheduler.last_epoch) == (8, 0)
+    assert {(group["lr"], group["decay_lr"]) for group in built.param_groups} == {(0.05, 0.05)}

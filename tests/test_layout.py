@@ -1,0 +1,48 @@
+"""Imports go one way."""
+
+import ast
+import importlib.util
+
+import pytest
+
+from tests.helpers import ROOT
+
+PACKAGE = ROOT / "optim_hparams"
+SHARED = {"_errors", "_decode", "_files"}  # helpers that import nothing else of ours
+MAY_IMPORT = {
+    "rules": set(),
+    "backends": {"rules"},
+    "optim": {"backends", "rules"},
+    "groups": set(),
+    "schedules": set(),
+    "hparams": {"optim", "groups", "schedules"},
+    "config": set(),
+    **dict.fromkeys(SHARED, frozenset()),
+}
+for name in ("recipe", "compat", "trainer", "cli", "__main__", "__init__"):
+    MAY_IMPORT[name] = {*MAY_IMPORT, "__version__"}
+ONLY_IN = {"yahp": "hparams", "numba": "backends", "triton": "backends", "hydra": "config"}
+
+
+def imported_by(path):
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from ([*module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("part", sorted(MAY_IMPORT))
+def test_imports_go_one_way(part):
+    paths = [*(PACKAGE / part).rglob("*.py"), *PACKAGE.glob(f"{part}.py")]
+    assert paths
+    for path in paths:
+        for top, *rest in imported_by(path):
+            assert ONLY_IN.get(top, part) == part, f"{path} imports {top}"
+            assert top != "optim_hparams" or rest[0] in {part, *SHARED, *MAY_IMPORT[part]}, f"{path} imports {rest}"
+
+
+def test_every_part_has_a_place_in_the_order():
+    assert {path.stem for path in PACKAGE.iterdir()} - {"__pycache__", "py"} == set(MAY_IMPORT)
