@@ -111,7 +111,7 @@ def all_ranks_skip_together_after_one_collective(folder):
     model = sharded()
     optimizer, _ = recipe().build(model)
     fit(model, optimizer, part=my_part())
-    before = copy.deepcopy(whole(model.parameters()))
+    before = [tensor.detach().clone() for tensor in whole(model.parameters())]
     if dist.get_rank() == 1:
         model[2].weight.grad.to_local()[0, 0] = float("nan")
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce, pytest.warns(match="'2.weight'"):

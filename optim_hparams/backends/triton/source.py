@@ -14,6 +14,7 @@ from ..table import ADDRESSES, CLIPPED, FIRST_CHUNK, NUMEL, SCALAR_ROW, SEED
 # Eight elements a thread make a 128-bit access even in 16-bit types. Never autotune: that reruns the update.
 BLOCK, _THREADS = 1024, 128
 CHUNK = 4 * BLOCK
+_MASKED_BLOCK = 256  # each masked element holds its own addresses, and a whole block of those would spill
 
 _SPELLINGS = {
     **OPERATORS,
@@ -63,7 +64,7 @@ def kernel(table, owners, {arguments}):
         start += {block}
     while start < stop:
         {partial}
-        start += {block}
+        start += {masked_block}
     {finish}
 """
 
@@ -82,11 +83,15 @@ def _kernel(
     stores: dict[int, int],
     finish: list[str],
 ) -> str:
-    """A kernel that runs `body` on each block of its chunk, with tensor `n` loaded as `element<n>`."""
+    """A kernel that runs `body` on each block of its chunk, with tensor `n` loaded as `element<n>`.
+
+    `SIZE` in the body stands for the block's size.
+    """
 
     def block(whole: bool) -> list[str]:
         start = f"tl.multiple_of(start // {BLOCK} * {BLOCK}, {BLOCK})" if whole else "start"
-        lines = [f"index = {start} + tl.arange(0, {BLOCK})"]
+        size = BLOCK if whole else _MASKED_BLOCK
+        lines = [f"index = {start} + tl.arange(0, {size})"]
         mask = "" if whole else ", mask=index < stop"
         for n, dtype in enumerate(dtypes):
             held_as, load, _ = _STORAGE[dtype]
@@ -94,11 +99,12 @@ def _kernel(
             lines.append(f"tensor{n} = {f'tl.multiple_of({cast}, 16)' if whole else cast} + index")
             lines.append(f"element{n} = " + load.format(f"tl.load(tensor{n}{mask}{mask and ', other=0'})"))
         saves = [f"tl.store(tensor{n}, {_STORAGE[dtypes[n]][2].format(f'v{v}')}{mask})" for n, v in stores.items()]
-        return lines + body + saves
+        return lines + [line.replace("SIZE", str(size)) for line in body] + saves
 
     addresses = [f"address{n} = tl.load(row + {ADDRESSES + n})" for n in range(len(dtypes))]
     return _KERNEL.format(
         arguments=arguments, width=width, first_chunk=FIRST_CHUNK, numel=NUMEL, chunk=CHUNK, block=BLOCK,
+        masked_block=_MASKED_BLOCK,
         addresses=" | ".join(f"address{n}" for n in range(len(dtypes))),
         setup=indent(addresses + setup, 1), finish=indent(finish, 1),
         whole=indent(block(whole=True), 2), partial=indent(block(whole=False), 2),
@@ -127,10 +133,10 @@ def update_source(program: Program) -> str:
 
 @functools.cache
 def measure_source(dtype: torch.dtype, width: int) -> str:
-    setup = [f"sums = tl.zeros(({BLOCK},), tl.float64)"]
-    body = [f"wide = element{GRAD}.to(tl.float64)", "sums += wide * wide"]
+    setup = [f"sums{size} = tl.zeros(({size},), tl.float64)" for size in (BLOCK, _MASKED_BLOCK)]
+    body = [f"wide = element{GRAD}.to(tl.float64)", "sumsSIZE += wide * wide"]
     finish = [
-        "total = tl.sum(sums, 0)",
+        f"total = tl.sum(sums{BLOCK}, 0) + tl.sum(sums{_MASKED_BLOCK}, 0)",
         f"tl.store(per_chunk + chunk, tl.where(tl.load(row + {CLIPPED}) != 0, total, 0.0))",
         "tl.store(per_chunk + tl.num_programs(0) + chunk, total)",
     ]
