@@ -1,0 +1,71 @@
+"""What our step is compared with."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from .measure import Step
+
+
+class PlainLion(torch.optim.Optimizer):
+    """torch has no Lion, so this is the loop that one would write."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        for group in self.param_groups:
+            for param in group["params"]:
+                if not self.state[param]:
+                    self.state[param]["exp_avg"] = torch.zeros_like(param)
+                average = self.state[param]["exp_avg"]
+                param.mul_(1 - group["lr"] * group["weight_decay"])
+                param.add_(average.lerp(param.grad, 0.1).sign_(), alpha=-group["lr"])
+                average.lerp_(param.grad, 0.01)
+
+
+def after_clipping(params: list[Tensor], step: Step) -> Step:
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True), step())
+
+
+def with_grad_scale(params: list[Tensor], fused: Any) -> Step:
+    """torch's fused step, dividing by the clip factor as it would by a loss scale."""
+
+    def step() -> None:
+        norm = torch.nn.utils.get_total_norm([param.grad for param in params], foreach=True)
+        fused.grad_scale = (norm.float() + 1e-6).clamp(min=1.0)
+        fused.step()
+        del fused.grad_scale
+
+    return step
+
+
+@numba.njit(parallel=True)
+def _touch_two(grad: np.ndarray, param: np.ndarray, first: np.ndarray) -> None:
+    for i in numba.prange(len(grad)):
+        param[i] += grad[i]
+        first[i] += grad[i]
+
+
+@numba.njit(parallel=True)
+def _touch_three(grad: np.ndarray, param: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
+    for i in numba.prange(len(grad)):
+        param[i] += grad[i]
+        first[i] += grad[i]
+        second[i] += grad[i]
+
+
+def floor(elements: int, weight_bytes: int, states: int, device: str) -> Callable[[], object]:
+    """A loop with next to no arithmetic that reads and writes a step's bytes; on a GPU, a copy of as many."""
+    if device == "cuda":
+        source = torch.ones(elements * (3 * weight_bytes + 8 * states) // 2, dtype=torch.uint8, device=device)
+        target = torch.empty_like(source)
+        return lambda: target.copy_(source)
+    weight = torch.int32 if weight_bytes == 4 else torch.int16
+    arrays = [torch.ones(elements, dtype=dtype).numpy() for dtype in (weight, weight, *[torch.int32] * states)]
+    return lambda: (_touch_two if states == 1 else _touch_three)(*arrays)

@@ -1,0 +1,81 @@
+"""Reading the manual's code blocks and tables, and running the blocks as a reader would."""
+
+import contextlib
+import io
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from optim_hparams import Recipe
+from optim_hparams.hparams.registration import ENTRY_POINT_GROUP
+from tests.helpers import ROOT, environment
+
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+INSTALLS = "python3 -m venv"  # how the README's two commands begin; .ci/run runs those
+
+
+def text_of(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def sections(page):
+    """The text under each second-level heading. What comes before the first is under ""."""
+    parts = re.split(r"^## (.*)$", text_of(page), flags=re.MULTILINE)
+    return dict(zip(["", *parts[1::2]], parts[::2]))
+
+
+def table(page, heading=""):
+    """The rows of a section's first table, as lists of cells without their backticks."""
+    lines = re.search(r"^(\|.*\n)+", sections(page)[heading], re.MULTILINE)[0].splitlines()[2:]
+    return [[cell.strip().replace("`", "") for cell in line.strip("|").split("|")] for line in lines]
+
+
+class Reader:
+    """Runs blocks in the working directory.
+
+    A block whose first line is a comment with a file's name is saved as that file. A `text` block must be in the
+    output of the block before it.
+    """
+
+    def __init__(self):
+        self.names = {"__name__": "__main__"}
+        self._output = ""
+
+    def follow(self, text):
+        for language, code in FENCE.findall(text):
+            if named := re.match(r"# (\w+\.(?:py|yaml))\n", code):
+                Path(named[1]).write_text(code, encoding="utf-8")
+            else:
+                getattr(self, f"_{language}")(code)
+
+    def _python(self, code):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(code, self.names)
+        self._output = output.getvalue()
+
+    def _sh(self, code):
+        if code.startswith(INSTALLS):
+            return
+        # A function, so that the commands work in a checkout that is not installed.
+        script = f'optim-hparams() {{ "{sys.executable}" -m optim_hparams "$@"; }}\n{code}'
+        done = subprocess.run(
+            ["bash", "-ec", script], env=environment(TRITON_INTERPRET=None), capture_output=True, text=True, timeout=800
+        )
+        self._output = done.stdout + done.stderr
+        assert done.returncode == 0, self._output
+
+    def _text(self, code):
+        for line in code.splitlines():
+            assert line in self._output, self._output
+
+    def _yaml(self, code):
+        Recipe.load(yaml.safe_load(code))
+
+    def _toml(self, code):
+        assert f'[project.entry-points."{ENTRY_POINT_GROUP}"]' in code
+        for module, name in re.findall(r'= "(\w+):(\w+)"', code):
+            assert hasattr(sys.modules[module], name)

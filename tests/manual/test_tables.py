@@ -1,0 +1,92 @@
+"""The manual's reference tables say what the code does."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+
+from optim_hparams import ClipHparams, Recipe, cli, compat, registry, scheduler_registry
+from optim_hparams.config.dialects import DIALECTS
+from optim_hparams.groups.kinds import NO_DECAY_KINDS
+from optim_hparams.hparams import ParamGroupsHparams, SchedulerHparams, catalogue
+from optim_hparams.hparams.base import default_of
+from optim_hparams.hparams.groups import RuleHparams
+from optim_hparams.optim.clip import CLIP_TYPES
+from optim_hparams.optim.options import CHOICES
+from tests.helpers import FUSED
+from tests.manual.pages import PAGES, sections, table, text_of
+
+
+def names(cls):
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+def spelt(value):
+    if isinstance(value, list):
+        return f"[{', '.join(map(spelt, value))}]"
+    if isinstance(value, float):
+        return f"{value:g}".replace("e-0", "e-")
+    return "(required)" if value is dataclasses.MISSING else str(value).lower()
+
+
+def defaults(cls, without=()):
+    fields = (field for field in dataclasses.fields(cls) if field.name not in without)
+    return ", ".join(f"{field.name} {spelt(default_of(field))}" for field in fields)
+
+
+def fused_row(key):
+    cls = registry[key]
+    return [key, cls.optimizer_cls.__name__, cls.optimizer_cls.decay_style_of(cls(lr=1)._values()), defaults(cls)]
+
+
+def test_fused_optimizers():
+    assert table("optimizers", "Fused optimizers") == list(map(fused_row, FUSED))
+
+
+def test_other_optimizers():
+    rows = table("optimizers", "Other libraries' optimizers")
+    listed = {key: source for source, keys in rows for key in keys.split(", ") if key != "muon" or key in registry}
+    assert listed == {key: registry._sources[key] for key in registry if key not in FUSED}
+    assert all(f"| `{key}` | Not offered" in text_of("optimizers") for key in catalogue.LEFT_OUT)
+
+
+def test_schedules():
+    assert [row[:2] for row in table("schedules", "Shapes")] == [
+        [key, defaults(cls, without=names(SchedulerHparams))] for key, cls in scheduler_registry.items()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("page", "heading", "expected"),
+    [
+        ("recipes", "", names(Recipe)),
+        ("command", "", cli._COMMANDS),
+        ("groups", "", names(ParamGroupsHparams)),
+        ("groups", "What does not decay", [*NO_DECAY_KINDS, "all"]),
+        ("groups", "Rules", [*names(RuleHparams), "optimizer"]),
+        ("clipping", "", CLIP_TYPES),
+        ("clipping", "In a recipe", names(ClipHparams)),
+        ("clipping", "Non-finite gradients", CHOICES["nonfinite"]),
+        ("precision", "Rounding of 16-bit weights", CHOICES["rounding"]),
+        ("precision", "State", CHOICES["state_dtype"]),
+        ("optimizers", "Back ends", set(CHOICES["backend"]) - {"auto"}),
+        ("moving", "", DIALECTS),
+    ],
+)
+def test_a_table_lists_every_choice(page, heading, expected):
+    assert {cell.split()[0] for row in table(page, heading) for cell in row[0].split(", ")} == set(expected)
+
+
+def test_other_projects_signatures():
+    def signature(name):
+        thing = getattr(compat, name)
+        arguments = inspect.signature(thing.__init__ if isinstance(thing, type) else thing)
+        shown = (a.name + ("" if a.default is a.empty else f"={a.default}") for a in arguments.parameters.values())
+        return f"{name}({', '.join(shown).removeprefix('self, ')})"
+
+    assert {row[0] for row in table("moving", "Other projects' functions")} == set(map(signature, compat.__all__))
+
+
+def test_the_readme_links_every_page():
+    assert set(re.findall(r"\(docs/(\w+)\.md\)", sections("README")["Manual"])) == set(PAGES) - {"README"}
