@@ -60,4 +60,6 @@ def test_links_lead_somewhere(page):
         target = PAGES[page].parent / file if file else PAGES[page]
         assert target.exists()
         if anchor:
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in sections(target.stem)]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in sections(target.stem)
+            ]
