@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from .program import PARAM, THRESHOLD, Program
 
 # One list per tensor of the program: gradients, parameters, then each state.
 Columns = Sequence[Sequence[Tensor]]
+Numbers = TypeVar("Numbers", Tensor, np.ndarray)  # on a few numbers, NumPy is several times quicker
 
 # A "squares" tensor is float64 and holds sums of squared gradients: of the clipped tensors, of all, then of each.
 CLIPPED_TOTAL, TOTAL, FIRST_TENSOR = 0, 1, 2
@@ -48,15 +49,19 @@ class Batch(ABC):
     def update(self, columns: Columns, scalars: np.ndarray, seeds: np.ndarray | None, squares: Tensor | None) -> None:
         """Run the program in place, or do nothing if it skips non-finite gradients and `squares` shows one."""
 
-    def _clip_factors(self, scalars: np.ndarray, squares: Tensor) -> Tensor:
-        thresholds = upload(scalars[self.rows, THRESHOLD], squares.device)
+    def _clip_factors(self, scalars: np.ndarray, squares: Numbers) -> Numbers:
+        thresholds: Any = scalars[self.rows, THRESHOLD]
+        if isinstance(squares, Tensor):
+            thresholds = upload(thresholds, squares.device)
         return clip_factors(self.program.variant.clip, thresholds, squares)
 
 
-def clip_factors(kind: str | None, thresholds: Tensor, squares: Tensor) -> Tensor:
+def clip_factors(kind: str | None, thresholds: Numbers, squares: Numbers) -> Numbers:
     """What each gradient is multiplied by under `norm` or `per_param` clipping."""
-    norms = (squares[CLIPPED_TOTAL] if kind == "norm" else squares[FIRST_TENSOR:]).sqrt()
-    return torch.where(thresholds == math.inf, 1.0, (thresholds / (norms + NORM_EPS)).clamp(max=1.0))
+    where: Any = torch.where if isinstance(squares, Tensor) else np.where
+    norms = (squares[CLIPPED_TOTAL] if kind == "norm" else squares[FIRST_TENSOR:]) ** 0.5
+    with np.errstate(all="ignore"):
+        return where(thresholds == math.inf, 1.0, (thresholds / (norms + NORM_EPS)).clip(max=1.0))
 
 
 def with_totals(per_tensor: Tensor, clipped: np.ndarray) -> Tensor:

@@ -33,7 +33,7 @@ def _by_survey(survey: Surveyor, columns: Columns, steps: list[Tensor]) -> Watch
 
     def facts(columns: Columns, steps: list[Tensor]) -> bytes | None:
         # Gradients go last, so that they are still in the cache when the kernel's table takes their addresses.
-        found = survey(list(chain(steps, *columns[PARAM:], columns[GRAD])))
+        found = survey(chain(steps, *columns[PARAM:], columns[GRAD]), count * (1 + len(columns)))
         return None if found is None else found[FINGERPRINT].tobytes() + found[ADDRESS, :-count].tobytes()
 
     expected = facts(columns, steps)

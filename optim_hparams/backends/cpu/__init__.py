@@ -40,10 +40,11 @@ class CpuBatch(TableBatch):
     def update(self, columns: Columns, scalars: np.ndarray, seeds: np.ndarray | None, squares: Tensor | None) -> None:
         factors = self._unit_factors
         if squares is not None:
-            if self.program.variant.skip_nonfinite and not math.isfinite(squares[TOTAL]):
+            sums = squares.numpy()
+            if self.program.variant.skip_nonfinite and not math.isfinite(sums[TOTAL]):
                 return
             if self.program.scales_gradient:
-                factors = self._clip_factors(scalars, squares).numpy()
+                factors = self._clip_factors(scalars, sums)
         self._refresh(columns[GRAD], seeds)
         self._run(self._update_kernel, scalars, factors)
 
