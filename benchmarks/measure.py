@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import random
 import re
 import statistics
 import sys
@@ -25,12 +26,16 @@ def seconds(step: Step, device: str) -> float:
 
 
 def in_turn(steps: Mapping[str, Step], device: str, rounds: int, before: Step = lambda: None) -> Times:
-    """Each round runs every contender once, so that a slow spell of the machine hits all alike."""
+    """Each round runs every contender once, so that a slow spell of the machine hits all alike.
+
+    The order is shuffled, or a contender would always find the caches as the same other one left them.
+    """
     times: Times = {name: [] for name in steps}
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, step in steps.items():
+        for name in order.sample(list(steps), len(steps)):
             before()
-            times[name].append(seconds(step, device))
+            times[name].append(seconds(steps[name], device))
     return times
 
 

@@ -72,15 +72,16 @@ def scaling(device: str) -> str:
         rows.append(_compare(f"100 groups against 1, {workload}", grouped.step, optim.AdamW(params).step, device, 41))
     many, few = (optim.AdamW(Tensors([(64, 64)] * count, device).params) for count in (10_000, 1000))
     rows.append(_compare("10,000 tensors against 1,000", many.step, few.step, device, 41))
-    rows.append(
-        _compare(
-            "Planning 100,000 tensors against 10,000, with 20 rules", _planning(100_000), _planning(10_000), "cpu", 3
-        )
-    )
     with tempfile.TemporaryDirectory() as folder:
-        rows.append(
-            _compare("Loading a 1 MB file against 100 kB", _loading(folder, 1000), _loading(folder, 100), "cpu", 3)
-        )
+        pairs = {
+            "Planning 100,000 tensors against 10,000, with 20 rules": (_planning(100_000), _planning(10_000)),
+            "Loading a 1 MB file against 100 kB": (_loading(folder, 1000), _loading(folder, 100)),
+        }
+        for title, pair in pairs.items():
+            rows.append(_compare(title, *pair, "cpu", 5))
+            gc.disable()
+            rows.append(_compare("The same with Python's garbage collector off", *pair, "cpu", 5))
+            gc.enable()
     return table("Scaling", ["", "larger, ms", "smaller, ms", "ratio"], rows)
 
 

@@ -43,6 +43,8 @@ _TARGETS = {
             "bf16 state" + CLIP,
             (1.7, *_NONE),
         ),
+        Target("The floor against torch's fused AdamW", "adamw", ("fused",), "floor", (None,) * 3),
+        Target("The floor against the plain Lion loop", "lion", ("default",), "floor", (None,) * 3),
         Target("AdamW's time over the floor's", "adamw", ("adamw",), "floor", (1.1, *_NONE), is_limit=True),
         *(
             Target(

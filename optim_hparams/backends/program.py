@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -83,7 +84,7 @@ class Program:
 
     def scalars(self, rows: Sequence[Sequence[float]]) -> np.ndarray:
         """The kernel's scalars, in float64, for each row of `Common` and rule coefficients."""
-        columns = np.array(rows, dtype=np.float64).T
+        columns = np.fromiter(chain.from_iterable(rows), np.float64).reshape(len(rows), -1).T
 
         def evaluate(value: Value) -> Any:
             if value._op == "coefficient":

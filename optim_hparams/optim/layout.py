@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..backends.batch import Batch
 from ..backends.memory import overlapping
-from ..backends.program import HALF_DTYPES, Common, Program, Variant, build_program
+from ..backends.program import HALF_DTYPES, Program, Variant, build_program
 from ..backends.selection import BackendError, layout_obstacle, select
 from ..rules.rule import Coefficients
 from .binding import Binding, Member, get_grad
@@ -82,16 +82,19 @@ class Layout:
 def _coefficient_rows(
     optimizer: FusedOptimizer, binding: Binding, settings: Settings, threshold: float
 ) -> list[tuple[float, ...]] | None:
-    """Each row's `Common` and rule coefficients, or None if a switch has flipped."""
+    """Each row's coefficients, those of `Common` first, or None if a switch has flipped."""
     rows = []
+    coefficients, style_of = optimizer.rule.coefficients, optimizer.decay_style_of
+    steps_of, compiled_in = binding.steps.item, dict(binding.program.variant.coefficients)
+    names, switches = list(compiled_in), {name: on for name, on in compiled_in.items() if on is not None}.items()
     for group_number, clipped, example in binding.rows:
         group = settings[group_number]
-        own = optimizer.rule.coefficients(group, int(binding.steps.item(example)) + 1)
-        if signature(own) != binding.program.variant.coefficients:
+        own = coefficients(group, int(steps_of(example)) + 1)
+        if list(own) != names or not switches <= own.items():
             return None
         direction = -1.0 if group["maximize"] else 1.0
-        l2, shrink = decay_terms(optimizer.decay_style_of(group), group)
-        rows.append((*Common(threshold if clipped else math.inf, direction, l2, shrink), *own.values()))
+        l2, shrink = decay_terms(style_of(group), group)
+        rows.append((threshold if clipped else math.inf, direction, l2, shrink, *own.values()))
     return rows
 
 

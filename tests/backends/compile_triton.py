@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for GPUs that need not be present, and checks the code.
 
 Run as `python -m tests.backends.compile_triton [--all] TARGET...`, without TRITON_INTERPRET. By default each switch
-and each precision is compiled once; --all crosses them.
+and each precision is compiled once; --all crosses them, which takes some minutes a target.
 """
 
 import itertools

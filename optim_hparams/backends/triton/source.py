@@ -71,7 +71,9 @@ def kernel(table, owners, {arguments}):
 
 def launch_options(is_amd: bool) -> dict[str, int | bool]:
     """Without fused multiply-adds, a GPU rounds as the CPU kernel and the interpreter do."""
-    return {"num_warps": _THREADS // (64 if is_amd else 32), "enable_fp_fusion": False}
+    options = {"num_warps": _THREADS // (64 if is_amd else 32), "enable_fp_fusion": False}
+    # Left to itself, NVIDIA's assembler sometimes spills a few registers to fit one more block.
+    return options if is_amd else {**options, "maxnreg": 255}
 
 
 def _kernel(
