@@ -73,7 +73,8 @@ def plot_schedules(
 def plot_history(path: Path, history: dict[str, list[float]]) -> None:
     figure, (top, bottom) = _figure(2)
     top.plot(history["loss"], linewidth=0.8)
-    top.set(ylabel="training loss", yscale="log" if all(loss > 0 for loss in history["loss"]) else "linear")
+    is_wide = 0 < 10 * min(history["loss"], default=0) < max(history["loss"], default=0)
+    top.set(ylabel="training loss", yscale="log" if is_wide else "linear")
     bottom.plot(history["lr"], color="tab:orange")
     bottom.set(ylabel="highest lr", ylim=(0, None))
     _save(figure, path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -138,6 +139,11 @@ def _syntax_error(error: Exception, text: str, place: Place, count_lines: bool) 
     problem = f"not valid YAML: {getattr(error, 'problem', '')}"
     if "\t" in line[: len(line) - len(line.lstrip())]:
         problem = "the line is indented with a tab, which YAML forbids: use spaces"
+    elif line.startswith("```"):
+        problem = "the line is a Markdown code fence: remove it"
+    elif (odd := re.search(r"^[ \w-]+:\xa0", text, re.MULTILINE)) and odd.start() <= mark.index:
+        place = Place(place.source, text.count("\n", 0, odd.start()) + 1 if count_lines else None)
+        return ConfigError("a non-breaking space follows the colon: use a plain one", place=place)
     elif "nesting depth" in problem:  # the parser reads ahead, and may meet its own limit first
         problem = TOO_DEEP
     elif "alias" in str(getattr(error, "context", "")):

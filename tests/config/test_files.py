@@ -74,6 +74,8 @@ def adamw(line):
         (adamw("lr: ???"), 3, "--lr VALUE"),
         ("optimizer:\n\tadamw:", 2, "tab"),
         ("optimizer: adamw\nclip:\n\xa0\xa0threshold: 1", 3, "non-breaking"),
+        (adamw("lr:\xa01\n    eps: 1"), 3, "non-breaking"),
+        ("```yaml\noptimizer: adamw\n```", 1, "Markdown"),
         ("optimizer: adamw\n---\noptimizer: sgd", 2, "several YAML documents"),
         ("optimizer: [adamw\nclip: 1", 2, "not valid YAML"),
         ("# caf\xe9\noptimizer: sgd".encode("latin-1"), 1, "save it as UTF-8"),

@@ -78,7 +78,7 @@ class Surveyor:
         self._job[_TYPE_AT] = _position_in(sample, id(Tensor))
         self._job[_HANDLE_AT] = _position_in(sample, sample._cdata)  # a C++ Tensor is this one pointer
         self._job[[_TENSOR, _PARAMETER]] = id(Tensor), id(torch.nn.Parameter)
-        self._job[_FIRST_GETTER:] = [ctypes.cast(getter, ctypes.c_void_p).value for getter in getters]
+        self._job[_FIRST_GETTER:] = [ctypes.cast(getter, ctypes.c_void_p).value or 0 for getter in getters]
         # It keeps the GIL, so no other thread edits a tensor meanwhile.
         self._kernel = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(cache.kernel(_SOURCE))
 
