@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import json
 import math
 import os
 import warnings
@@ -135,9 +136,10 @@ class Recipe:
         return yaml_io.dump(self.to_dict())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_yaml()`. The file is replaced whole or not at all."""
+        """Write YAML, or JSON to a `.json` file. The file is replaced whole or not at all."""
+        is_json = os.fspath(path).lower().endswith(".json")
         with atomic_write(path) as stream:
-            stream.write(self.to_yaml().encode())
+            stream.write((json.dumps(self.to_dict(), indent=2) + "\n" if is_json else self.to_yaml()).encode())
 
     def plan(self, model: nn.Module) -> Plan:
         """Each parameter's lr and decay, and why. It changes nothing, and takes a model on the meta device."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._errors import ConfigError, Place
+from .catalog import Catalog
 from .merge import merge
 from .node import Node
 from .text import read_text
@@ -16,13 +17,13 @@ from .yaml_io import parse
 MAX_CHAIN = 32
 
 
-def load_file(path: Path) -> Node:
-    return _Loader().load(path, None, ())
+def load_file(path: Path, catalog: Catalog) -> Node:
+    return _Loader(catalog).load(path, None, ())
 
 
-def with_parents(root: Node) -> Node:
+def with_parents(root: Node, catalog: Catalog) -> Node:
     """For a mapping, whose `inherits` are relative to the working directory."""
-    return _Loader().inherit(root, Path(), ())
+    return _Loader(catalog).inherit(root, Path(), ())
 
 
 def parse_mapping(text: str, path: Path) -> Node:
@@ -34,7 +35,8 @@ def parse_mapping(text: str, path: Path) -> Node:
 
 
 class _Loader:
-    def __init__(self) -> None:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         # A file that is reached along many routes is read once for each length of route.
         self._loaded: dict[tuple[str, int], Node] = {}
 
@@ -60,8 +62,9 @@ class _Loader:
         named = root.children[key]
         merged = root.holding({})
         for parent in named.read(list[str], key):
-            merged = merge(merged, self.load(folder / os.path.expanduser(parent), named.place, chain))
-        return merge(merged, replace(root, value={name: node for name, node in root.children.items() if name != key}))
+            merged = merge(merged, self.load(folder / os.path.expanduser(parent), named.place, chain), self._catalog)
+        own = {name: node for name, node in root.children.items() if name != key}
+        return merge(merged, replace(root, value=own), self._catalog)
 
 
 def _compose(path: Path, root: Node) -> Node:

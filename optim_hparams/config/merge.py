@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._errors import fold
+from .catalog import Catalog
 from .node import Node
 
 Path = tuple[str, ...]  # of folded keys
@@ -46,10 +47,20 @@ def _chosen(node: Node) -> str | None:
     return None
 
 
-def merge(base: Node, over: Node, path: Path = ()) -> Node:
+def _spelt_as(base: Node, over: Node, kind: str, catalog: Catalog) -> Node:
+    """`base` under the name that `over` has, if the two are aliases."""
+    if len(base.children) == len(over.children) == 1:
+        ((old, settings),), (new,) = base.children.items(), over.children
+        if fold(old) != fold(new) and catalog.key(kind, old) == catalog.key(kind, new) is not None:
+            return replace(base, value={new: settings})
+    return base
+
+
+def merge(base: Node, over: Node, catalog: Catalog, path: Path = ()) -> Node:
     """Mappings merge deeply and `over` wins. Naming another optimizer or schedule replaces the first."""
     if is_choice(path):
         full_base, full_over = spelt_out(base, path), spelt_out(over, path)
+        full_base = _spelt_as(full_base, full_over, path[-1].removesuffix("s"), catalog)
         name = _chosen(full_over)
         if (name is not None and name != _chosen(full_base)) or not (base.children or over.children):
             return over
@@ -66,6 +77,6 @@ def merge(base: Node, over: Node, path: Path = ()) -> Node:
     for key, node in over.value.items():
         known = unmatched.pop(spelling(key), None)
         merged[key if known is None else known] = (
-            node if known is None else merge(merged[known], node, (*path, fold(key)))
+            node if known is None else merge(merged[known], node, catalog, (*path, fold(key)))
         )
     return replace(over, value=merged, problem=over.problem or base.problem)

@@ -46,7 +46,7 @@ class _Setter:
             if self._override.is_bare and path[-1] not in ("freeze", "applylrmulttowd"):
                 raise self._new.error("it needs a value")
             new = spelt_out(self._new, path)
-            return merge(node, new, path) if isinstance(new.value, dict) and not node.problem else new
+            return merge(node, new, self._catalog, path) if isinstance(new.value, dict) and not node.problem else new
         if isinstance(node.value, list):
             return self._set_in_list(node, path, keys)
         key = keys[0] if holds_rules(path) else node.key_for(keys[0]) or keys[0]
@@ -123,7 +123,7 @@ class _Setter:
         if after is None or (before != after and kind != "optimizer"):
             return new
         kept = old if before == after else self._carry_over(old, before, after)
-        return new.holding({name: merge(kept, settings) if settings.children else kept})
+        return new.holding({name: merge(kept, settings, self._catalog) if settings.children else kept})
 
     def _carry_over(self, old: Node, before: str | None, after: str) -> Node:
         """The settings that both optimizers have."""

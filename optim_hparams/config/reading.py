@@ -39,9 +39,9 @@ def read(
 ) -> Reading:
     flags = parse_overrides(overrides)
     if isinstance(source, Mapping):
-        root = with_parents(from_object(source))
+        root = with_parents(from_object(source), catalog)
     elif isinstance(source, str | os.PathLike):
-        root = load_file(Path(os.path.expanduser(source)))
+        root = load_file(Path(os.path.expanduser(source)), catalog)
     else:
         raise ConfigError(f"a recipe comes from a path or a mapping, not a {type(source).__name__}")
     whole = View(root, (), Resolver(root), catalog)

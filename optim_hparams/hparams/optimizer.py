@@ -64,9 +64,16 @@ class OptimizerHparams(CheckedHparams):
         return issubclass(cls.optimizer_cls, FusedOptimizer)
 
     def _construct(self, groups: list[Any], options: Mapping[str, Any]) -> Optimizer:
-        if not self._is_fused():  # other classes check their defaults only, and some take no named tensors
-            groups = [_for_foreign_class(g) for g in (groups if _are_dicts(groups) else [{"params": groups}])]
-        return self.optimizer_cls(groups, **self._arguments(self._values()), **options)
+        arguments = {**self._arguments(self._values()), **options}
+        if self._is_fused():
+            return self.optimizer_cls(groups, **arguments)
+        # Other classes check their defaults only, and some take no named tensors.
+        groups = [_for_foreign_class(g) for g in (groups if _are_dicts(groups) else [{"params": groups}])]
+        try:
+            return self.optimizer_cls(groups, **arguments)
+        except ValueError as error:
+            advice = "A rule's `optimizer` can give it just the ones that it takes"
+            raise ConfigError(f"{self.optimizer_cls.__name__} refuses these parameters: {error}. {advice}") from None
 
     @classmethod
     def _arguments(cls, values: Mapping[str, Any]) -> dict[str, Any]:

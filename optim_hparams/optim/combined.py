@@ -45,8 +45,10 @@ class Combined(ClippingOptimizer):
                     f"{type(member).__name__} computes gradients inside its own step, so it cannot be clipped, "
                     "checked for non-finite gradients, or combined with another optimizer"
                 )
+        # Only what all members have: torch's cyclic schedulers write to every group what they find here.
+        shared = {key: value for key, value in members[0].defaults.items() if all(key in m.defaults for m in members)}
         # Optimizer.__init__ would make groups of its own; this sets up only the hooks.
-        Optimizer.__setstate__(self, {"defaults": dict(members[0].defaults)})
+        Optimizer.__setstate__(self, {"defaults": shared})
         self._members, self._fuse = list(members), fuse
         self._after_load()
         self._start(clip, nonfinite)

@@ -23,7 +23,7 @@ class Scheduler(LRScheduler):
         optimizer: Any torch optimizer.
         schedule: From the step to the factor. With None, lr is left to whoever else sets it.
         clip_schedule: From the step to the factor on the clip threshold, for an optimizer that clips.
-        total_steps: The run's length, kept for the trainer to read.
+        total_steps: The run's length, kept as `max_steps` for the trainer to read.
     """
 
     def __init__(
@@ -34,7 +34,8 @@ class Scheduler(LRScheduler):
         total_steps: int | None = None,
     ) -> None:
         self._schedule, self._clip_schedule = schedule, clip_schedule
-        self.total_steps = total_steps
+        self.max_steps = total_steps  # Accelerate would stop a scheduler that has a `total_steps`
+        self._has_lost_schedule = False  # until the next step, if the loaded run had a schedule and this has none
         if schedule is not None and any(group.get("lr") is None for group in optimizer.param_groups):
             raise ValueError(f"this {type(optimizer).__name__} has no lr for a schedule to scale")
         if schedule is not None:
@@ -54,7 +55,7 @@ class Scheduler(LRScheduler):
 
     def get_lr(self) -> list[float | Tensor]:
         groups = self.optimizer.param_groups
-        if self._schedule is None:
+        if self._schedule is None and not self._has_lost_schedule:
             return [group["lr"] for group in groups]
         for group in groups:
             if "initial_lr" not in group:
@@ -65,12 +66,13 @@ class Scheduler(LRScheduler):
         return [float(base) * factor for base in self.base_lrs]
 
     def step(self, epoch: int | None = None) -> None:
+        self._has_lost_schedule = False
         super().step(epoch)
         self._apply_clip()
 
     def state_dict(self) -> dict[str, Any]:
         """Only the position: the shape comes from the recipe, and the base lr from the optimizer."""
-        return {"format_version": FORMAT_VERSION, "last_epoch": self.last_epoch}
+        return {"format_version": FORMAT_VERSION, "last_epoch": self.last_epoch, "sets_lr": self._schedule is not None}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         version, step = state_dict.get("format_version", FORMAT_VERSION), state_dict.get("last_epoch")
@@ -82,6 +84,7 @@ class Scheduler(LRScheduler):
         if not isinstance(step, int) or step < 0:
             raise ValueError(f"a scheduler's state_dict has a step count under `last_epoch`, but this has {step!r}")
         self.last_epoch, self._step_count = step, step + 1
+        self._has_lost_schedule = self._schedule is None and bool(state_dict.get("sets_lr"))
         self._apply()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -104,7 +107,7 @@ class Scheduler(LRScheduler):
     def _watch_optimizer(self) -> None:
         if self._schedule is not None:
             self.optimizer.register_step_pre_hook(_weakly(self._adopt_new_groups))
-            self.optimizer.register_load_state_dict_post_hook(_weakly(self._reapply_if_resumed))
+        self.optimizer.register_load_state_dict_post_hook(_weakly(self._reapply_if_resumed))
 
     def _adopt_new_groups(self) -> None:
         """A group added since the last `step` follows the schedule from its first update."""
@@ -113,7 +116,7 @@ class Scheduler(LRScheduler):
 
     def _reapply_if_resumed(self) -> None:
         """So that it does not matter whether the optimizer or the scheduler is loaded first."""
-        if self.last_epoch > 0:
+        if self.last_epoch > 0 or self._has_lost_schedule:
             self._apply()
 
 

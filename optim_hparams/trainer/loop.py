@@ -38,7 +38,7 @@ class Trainer:
         self.steps_per_epoch: int = sizes["steps_per_epoch"]
         recipe.max_duration = recipe.max_duration or DEFAULT_DURATION
         self.optimizer, self.scheduler = recipe.build(self.model, **sizes)
-        self.total_steps = self.scheduler.total_steps or 0
+        self.total_steps = self.scheduler.max_steps or 0
         self.history: dict[str, list[float]] = {"loss": [], "lr": []}
 
     def resume(self, folder: Path) -> None:

@@ -131,6 +131,23 @@ def test_inherits_merges_deeply_and_another_optimizer_replaces(write):
         Recipe.load(write("inherits: base/a.yaml\noptimizer: {adamw: {eps: 1}}"))
 
 
+def test_an_alias_of_the_inherited_schedule_merges_with_it(write):
+    write("optimizer: sgd\nscheduler: {cosine_with_warmup: {t_warmup: 10}}", "base.yaml")
+    merged = Recipe.load(write("inherits: base.yaml\nscheduler: {cosine_decay: {alpha_f: 0.2}}"))
+    assert merged == Recipe("sgd", scheduler={"cosine_decay": {"t_warmup": 10, "alpha_f": 0.2}})
+
+
+def test_a_learning_rate_beside_a_bare_name_draws_a_warning(write):
+    with pytest.warns(UserWarning, match="not carried over.*learning_rate"):
+        Recipe.load(write("optimizer: adamw\nlearning_rate: 0.1"))
+
+
+def test_saving_to_a_json_file_writes_json(tmp_path):
+    EXPECTED.save(path := tmp_path / "run.json")
+    assert json.loads(path.read_text()) == EXPECTED.to_dict()
+    assert Recipe.load(path) == EXPECTED
+
+
 def laughs(reference):
     return "".join(f"a{n}: &a{n} [{', '.join([reference.format(n - 1)] * 9)}]\n" for n in range(1, 30))
 

@@ -52,7 +52,7 @@ def test_gives_the_expected_recipe(entry):
             mlp(), steps_per_epoch=probe["batches_per_epoch"], batch_size=probe["samples_per_batch"]
         )
     factors = probe["lr_factor_at_batch"]
-    assert scheduler.total_steps == probe["total_batches"]
+    assert scheduler.max_steps == probe["total_batches"]
     assert {step: scheduler.factor(int(step)) for step in factors} == pytest.approx(factors, abs=1e-6)
 
 

@@ -93,3 +93,15 @@ def test_a_group_added_later_goes_to_the_main_optimizer():
 def test_what_another_librarys_class_cannot_do_is_refused(sections, message):
     with pytest.raises(ConfigError, match=message):
         Recipe(**sections).build(mlp())
+
+
+def test_one_cycle_refuses_to_cycle_a_momentum_that_only_some_members_have():
+    optimizer, _ = two_optimizers("sgd").build(mlp(), 10)
+    with pytest.raises(ValueError, match="cycle_momentum"):
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="no Muon")
+def test_a_class_that_refuses_some_parameters_gets_a_config_error():
+    with pytest.raises(ConfigError, match=r"Muon refuses these parameters.*rule"):
+        Recipe("muon").build(mlp())

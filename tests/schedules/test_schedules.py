@@ -179,3 +179,34 @@ def test_a_wrong_checkpoint_is_refused(saved, message):
     with pytest.raises(ValueError, match=message):
         scheduler.load_state_dict(saved)
     assert scheduler.last_epoch == 0
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)], ids=["optimizer first", "scheduler first"])
+def test_a_run_resumed_without_its_schedule_takes_the_base_lr(order):
+    ended = scheduler_for("cosine_decay", total_steps=3)
+    for _ in range(3):
+        ended.optimizer.step()
+        ended.step()
+    optimizer, scheduler = Recipe({"sgd": {"lr": 0.5}}).build(mlp())
+    loads = [
+        lambda: optimizer.load_state_dict(ended.optimizer.state_dict(), hparams="config"),
+        lambda: scheduler.load_state_dict(ended.state_dict()),
+    ]
+    for load in loads[order]:
+        load()
+    assert optimizer.param_groups[0]["lr"] == 0.5
+    optimizer.param_groups[0]["lr"] = 0.1
+    optimizer.step()
+    scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+@pytest.mark.parametrize("total_steps", [None, 4])
+def test_a_scheduler_that_accelerate_prepared_keeps_stepping(total_steps):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    scheduler = scheduler_for("inv_sqrt", total_steps=total_steps)
+    optimizer, scheduler = accelerator.prepare(scheduler.optimizer, scheduler)
+    for _ in range(16):
+        optimizer.step()
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.25

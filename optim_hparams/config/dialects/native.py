@@ -41,3 +41,4 @@ def _refuse_stray_fields(view: View, optimizer: Node) -> None:
             if (stray := view.node.find(field)) is not None:
                 problem = f"this belongs under the optimizer's name: `optimizer: {{{name}: {{{field}: ...}}}}`"
                 raise stray.error(problem, field)
+        view.not_carried.extend(filter(None, [view.node.key_for("learning_rate")]))
