@@ -14,6 +14,14 @@ from .program import GRAD, PARAM, Program
 NUMEL, FIRST_CHUNK, SCALAR_ROW, SEED, CLIPPED, ADDRESSES = range(6)
 
 
+class Located(list[Tensor]):
+    """Tensors with the addresses that this step's checks have read, which saves reading them again."""
+
+    def __init__(self, tensors: Sequence[Tensor], addresses: np.ndarray) -> None:
+        super().__init__(tensors)
+        self.addresses = addresses
+
+
 class TableBatch(Batch):
     """A batch whose tensors are cut into chunks of `chunk` elements, each the work of one thread or program."""
 
@@ -34,6 +42,8 @@ class TableBatch(Batch):
 
     def _refresh(self, grads: Sequence[Tensor], seeds: np.ndarray | None = None) -> None:
         """Enter what changes from step to step."""
-        self.table[:, ADDRESSES + GRAD] = np.fromiter(map(Tensor.data_ptr, grads), np.int64, len(grads))
+        self.table[:, ADDRESSES + GRAD] = (
+            grads.addresses if isinstance(grads, Located) else np.fromiter(map(Tensor.data_ptr, grads), np.int64)
+        )
         if seeds is not None:
             self.table[:, SEED] = seeds

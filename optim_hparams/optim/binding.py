@@ -101,8 +101,10 @@ class Binding:
             return None
         if not self.is_plain:
             columns = self._localised(columns)
-        is_unchanged = self._watch(columns, steps) and (self.steps == self.steps[self._example_of]).all()
-        return columns if is_unchanged else None
+        grads = self._watch(columns, steps)
+        if grads is None or (self.steps != self.steps[self._example_of]).any():
+            return None
+        return [grads, *columns[PARAM:]]
 
     def job(self, columns: list[list[Tensor]], scalars: np.ndarray, seeds: Sequence[int], adaptive: float) -> FusedJob:
         """This step's work. `seeds` has one per row, and `adaptive` is that clipping's threshold, or inf."""

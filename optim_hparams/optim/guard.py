@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,13 +15,14 @@ from ..backends.batch import Columns
 from ..backends.cpu.survey import ADDRESS, FINGERPRINT, Surveyor, surveyor
 from ..backends.memory import is_backed
 from ..backends.program import GRAD, PARAM
+from ..backends.table import Located
 
 Guard = Callable[..., bool]
-Watch = Callable[[Columns, list[Tensor]], bool]
+Watch = Callable[[Columns, list[Tensor]], list[Tensor] | None]
 
 
 def watch(columns: Columns, steps: list[Tensor], for_kernel: bool) -> Watch:
-    """A function that tells whether later tensors are laid out as these are. It keeps none alive.
+    """A function that gives the gradients if later tensors are laid out as these are, else None. It keeps none alive.
 
     Step counts must also stay at their addresses, and for a kernel so must everything but the gradients.
     """
@@ -31,13 +33,18 @@ def watch(columns: Columns, steps: list[Tensor], for_kernel: bool) -> Watch:
 def _by_survey(survey: Surveyor, columns: Columns, steps: list[Tensor]) -> Watch:
     count = len(steps)
 
-    def facts(columns: Columns, steps: list[Tensor]) -> bytes | None:
-        # Gradients go last, so that they are still in the cache when the kernel's table takes their addresses.
-        found = survey(chain(steps, *columns[PARAM:], columns[GRAD]), count * (1 + len(columns)))
-        return None if found is None else found[FINGERPRINT].tobytes() + found[ADDRESS, :-count].tobytes()
+    def look(columns: Columns, steps: list[Tensor]) -> np.ndarray | None:
+        return survey(chain(columns[GRAD], *columns[PARAM:], steps), count * (1 + len(columns)))
 
-    expected = facts(columns, steps)
-    return lambda columns, steps: expected is not None and facts(columns, steps) == expected
+    def lasting(found: np.ndarray) -> bytes:
+        return found[FINGERPRINT].tobytes() + found[ADDRESS, count:].tobytes()
+
+    def checked(columns: Columns, steps: list[Tensor]) -> list[Tensor] | None:
+        found = look(columns, steps)
+        return None if found is None or lasting(found) != expected else Located(columns[GRAD], found[ADDRESS, :count])
+
+    expected = None if (first := look(columns, steps)) is None else lasting(first)
+    return checked
 
 
 def _by_guards(columns: Columns, steps: list[Tensor], for_kernel: bool) -> Watch:
@@ -55,7 +62,7 @@ def _by_guards(columns: Columns, steps: list[Tensor], for_kernel: bool) -> Watch
         )
 
     expected = addresses(columns, steps)
-    return is_unchanged
+    return lambda columns, steps: list(columns[GRAD]) if is_unchanged(columns, steps) else None
 
 
 def _native(tensors: Sequence[Tensor]) -> Guard:
