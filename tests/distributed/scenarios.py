@@ -198,6 +198,8 @@ SCENARIOS = {
 
 def main(rank, size, folder):
     warnings.simplefilter("ignore")
+    if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 calls these, and later torch has them as no-ops
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout)
     for scenario in SCENARIOS[size]:

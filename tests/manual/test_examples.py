@@ -12,6 +12,8 @@ TRAINERS = sections("trainers")
 
 @pytest.mark.parametrize("page", WITH_CODE)
 def test_a_pages_blocks_run_and_print_what_it_shows(page, reader, tmp_path):
+    if page == "distributed" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch's FSDP2 needs a GPU")
     reader.follow(text_of(page))
     for path in tmp_path.glob("*.yaml"):
         assert path.name == "broken.yaml" or Recipe.load(path)
