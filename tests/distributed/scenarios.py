@@ -25,6 +25,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from optim_hparams import Clip, ConfigError, Recipe, optim
 from tests.helpers import assert_identical, noise
 
+# torch 2.6 lacks two no-ops that FSDP2 calls on the CPU, and its second gather there upsets autograd.
+FSDP2_KNOWS_CPU = hasattr(torch.cpu.Stream, "record_event")
+
 
 def network():
     """With two ranks, 5 rows shard unevenly and 1 row leaves a shard empty."""
@@ -69,7 +72,7 @@ def sharded(mesh=None):
     model = network()
     mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (model[0], model[2], model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **{} if FSDP2_KNOWS_CPU else {"reshard_after_forward": False})
     return model
 
 
@@ -198,8 +201,8 @@ SCENARIOS = {
 
 def main(rank, size, folder):
     warnings.simplefilter("ignore")
-    if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 calls these, and later torch has them as no-ops
-        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+    if not FSDP2_KNOWS_CPU:
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout)
     for scenario in SCENARIOS[size]:

@@ -85,9 +85,8 @@ def test_every_listed_optimizer_trains_a_small_model(key):
     targets = torch.randn(8, 3)[inputs]
     table = nn.Embedding(8, 3, sparse=key == "sparse_adam")
     model = table if key == "sparse_adam" else nn.Sequential(table, nn.Linear(3, 3, bias=key != "muon"))
-    recipe = Recipe.load(
-        {"optimizer": {key: {"lr": {"adadelta": 1, "lars": 1, "lbfgs": 0.1, "shampoo": 0.2}.get(key, 0.02)}}}
-    )
+    own = {"adadelta": {"lr": 1}, "lars": {"lr": 1}, "lbfgs": {"lr": 0.1}, "shampoo": {"lr": 0.2, "epsilon": 0.1}}
+    recipe = Recipe.load({"optimizer": {key: own.get(key, {"lr": 0.02})}})
     optimizer, scheduler = recipe.build(model)
 
     def closure():

@@ -33,7 +33,7 @@ _SPELLINGS = {
     "integer": "tl.full((), {detail}, tl.int32)",
     "index": "index.to(tl.int32)",
     "int_add": "tl.add({0}, {1}, sanitize_overflow=False)",
-    "int_mul": "tl.mul({0}, {1}, sanitize_overflow=False)",
+    "int_mul": "({0}.to(tl.int64) * {1}).to(tl.int32)",  # it must wrap, and Triton 3.2 has no tl.mul
     "and": "{0} & {1}",
     "xor": "{0} ^ {1}",
     "shift_right": "{0} >> {1}",
