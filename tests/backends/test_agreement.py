@@ -17,6 +17,16 @@ PRECISIONS = [
     (torch.float16, {"rounding": "stochastic"}),
     (torch.float16, {"rounding": "kahan", "state_dtype": "bf16"}),
 ]
+ALL_PRECISIONS = [
+    *PRECISIONS[:3],
+    (torch.float64, {"state_dtype": "fp32"}),
+    *(
+        (dtype, {"state_dtype": state, "rounding": rounding})
+        for dtype in (torch.bfloat16, torch.float16)
+        for state in ("fp32", "bf16")
+        for rounding in ("nearest", "stochastic", "kahan")
+    ),
+]
 
 
 def assert_agrees(kernel, key, arguments, sizes, dtype=torch.float32, steps=2):
@@ -33,7 +43,8 @@ def assert_agrees(kernel, key, arguments, sizes, dtype=torch.float32, steps=2):
         runs.append(snapshot(optimizer))
     # A difference in fp32's last bit can round to the next 16-bit number.
     is_coarse = dtype.itemsize == 2 or arguments.get("state_dtype") == "bf16"
-    tolerance = 2**-6 if is_coarse else 1e-5 if dtype == torch.float32 else 1e-12
+    holds_fp32 = dtype == torch.float32 or arguments.get("state_dtype") == "fp32"
+    tolerance = 2**-6 if is_coarse else 1e-5 if holds_fp32 else 1e-12
     torch.testing.assert_close(*runs, rtol=tolerance, atol=tolerance)
     if is_coarse:
         assert (torch.cat(runs[0][0]).float() - torch.cat(runs[1][0]).float()).abs().gt(1e-5).float().mean() < 0.01
@@ -59,7 +70,7 @@ def test_every_precision(dtype, options, clip, kernel):
 
 
 @pytest.mark.parametrize(("key", "switches"), SWITCHES)
-@pytest.mark.parametrize(("dtype", "options"), PRECISIONS)
+@pytest.mark.parametrize(("dtype", "options"), ALL_PRECISIONS)
 @pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 def test_every_switch_in_every_precision_on_triton(key, switches, dtype, options, kernel):
     momentum = {"momentum": 0.0} if key == "sgd" else {}
