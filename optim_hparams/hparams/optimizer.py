@@ -18,6 +18,7 @@ from ..groups.spec import OptimizerSpec
 from ..optim import FusedOptimizer
 from ..optim.clip import as_clip
 from ..optim.combined import Combined
+from ..optim.naming import split_named
 from ..optim.options import DEFAULTS, OPTIMIZER_WIDE, read_option
 from ..optim.settings import number, plain
 from .base import CheckedHparams, default_of
@@ -154,8 +155,6 @@ def _check_rates(values: Mapping[str, Any]) -> None:
 
 def _for_foreign_class(group: dict[str, Any]) -> dict[str, Any]:
     _check_rates(group)
-    params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    params, names = split_named(group["params"])
     group = {**plain({key: value for key, value in group.items() if key != "params"}), "params": params}
-    if params and all(isinstance(param, tuple) for param in params):
-        group["param_names"], group["params"] = map(list, zip(*params))
-    return group
+    return group if names is None else {**group, "param_names": names}

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
@@ -20,7 +19,7 @@ from .checkpoint import FORMAT_VERSION, Restorer
 from .decay import DECOUPLED, L2, STYLES, DecayAdvisor
 from .job import Policy, Work
 from .layout import Layout, build_layout
-from .naming import placeholder_names
+from .naming import placeholder_names, split_named
 from .options import DEFAULTS, HINTS, OPTIMIZER_WIDE, TorchOptions, read_option
 from .restore import FusedRestorer
 from .settings import Checker, number, plain
@@ -100,7 +99,7 @@ class FusedOptimizer(ClippingOptimizer):
         group.setdefault("rounding_seed", 0)
         style = self.decay_style_of(group)
         group.update(format_version=FORMAT_VERSION, rule=self.rule.name, decay_style=style, skipped_steps=0)
-        group.update(_split_names(param_group["params"], group.get("param_names")))
+        group.update(_checked_params(param_group["params"], group.get("param_names")))
         if style == DECOUPLED:
             self._advisor.review(group)
 
@@ -187,13 +186,12 @@ class FusedOptimizer(ClippingOptimizer):
         self._layout = None
 
 
-def _split_names(params: Any, names: list[str] | None) -> dict[str, Any]:
+def _checked_params(params: Any, names: list[str] | None) -> dict[str, Any]:
     """A group's `params`, and its `param_names` if it has any."""
     if isinstance(params, set):
         raise TypeError("parameters must come in an ordered collection: a set's order changes between runs")
-    params = [params] if isinstance(params, torch.Tensor) else list(params)
-    if params and all(isinstance(param, tuple) for param in params):
-        names, params = map(list, zip(*params))
+    params, paired_names = split_named(params)
+    names = paired_names or names
     if len(set(map(id, params))) < len(params):
         raise ValueError("a parameter is listed twice in one group, which would double its step; is it a tied weight?")
     if names is not None and len(names) != len(params):

@@ -29,3 +29,12 @@ def describe_param(groups: Sequence[dict[str, Any]], param: Tensor) -> str:
 def listing(names: Sequence[object]) -> str:
     shown = ", ".join(map(brief, names[:_MOST_LISTED]))
     return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
+
+
+def split_named(params: Any) -> tuple[list[Any], list[str] | None]:
+    """A group's `params` as a list, and their names if they came as `(name, tensor)` pairs."""
+    params = [params] if isinstance(params, Tensor) else list(params)
+    if params and all(isinstance(param, tuple) for param in params):
+        names, tensors = map(list, zip(*params))
+        return tensors, names
+    return params, None
