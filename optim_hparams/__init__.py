@@ -8,13 +8,19 @@ if TYPE_CHECKING:
     from ._errors import ConfigError
     from .compat.decayable import can_use_foreach, can_use_fused, separate_decayable_params
     from .hparams import (
+        AdafactorHFHparams,
+        AdafactorHparams,
         AdamHparams,
         AdamWHparams,
+        AdEMAMixHparams,
         ClipHparams,
         DecoupledAdamWHparams,
         DecoupledLionWHparams,
         DecoupledSGDWHparams,
+        LambHparams,
+        LARSHparams,
         LionHparams,
+        MuonHparams,
         OptimizerHparams,
         RAdamHparams,
         RMSpropHparams,
@@ -32,6 +38,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdEMAMixHparams",
+    "AdafactorHFHparams",
+    "AdafactorHparams",
     "AdamHparams",
     "AdamWHparams",
     "Clip",
@@ -40,7 +49,10 @@ __all__ = [
     "DecoupledAdamWHparams",
     "DecoupledLionWHparams",
     "DecoupledSGDWHparams",
+    "LARSHparams",
+    "LambHparams",
     "LionHparams",
+    "MuonHparams",
     "OptimizerHparams",
     "RAdamHparams",
     "RMSpropHparams",

@@ -45,7 +45,9 @@ def field_type(annotation: Any) -> FieldType:
     return FieldType(given, False, is_optional)
 
 
-def decode(value: Any, annotation: Any) -> Any:
+def decode(value: Any, annotation: Any, may_be_infinite: bool = False) -> Any:
+    if may_be_infinite and re.fullmatch(r"\+?\.?inf(inity)?", str(value).strip(), re.IGNORECASE):
+        return math.inf
     items, is_list, is_optional = field_type(annotation)
     if value is None and is_optional:
         return None

@@ -28,6 +28,7 @@ from .hparams.base import from_data
 from .hparams.clip import read_clip, write_clip
 from .hparams.groups import Grouping, write_groups
 from .hparams.lookup import Lookup
+from .hparams.memory import state_bytes
 from .hparams.optimizers import BUILT_IN
 from .hparams.schedulers import multiply, read_schedules, standard_time, write_schedules
 from .schedules import Scheduler
@@ -177,7 +178,9 @@ class Recipe:
     def _plan(self, model: nn.Module) -> tuple[Plan, Grouping]:
         with under("param_groups"):
             grouping = Grouping(self.param_groups, self.optimizer)
-            return make_plan(model, grouping.spec, grouping.main), grouping
+            plan = make_plan(model, grouping.spec, grouping.main)
+        plan._state_bytes = state_bytes(grouping.optimizers, self.kernel)
+        return plan, grouping
 
     def _clock(self, clock: Clock) -> Clock:
         """`clock`, with the run's length from `max_duration` unless it has one."""

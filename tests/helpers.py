@@ -13,6 +13,7 @@ from optim_hparams import registry
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 FUSED = [key for key in registry if registry._sources[key] == "optim_hparams"]
+ON_ANY_SHAPE = [key for key in FUSED if key != "muon"]
 
 # Between them, these turn on every switch of every rule.
 SWITCHES = [
@@ -30,6 +31,13 @@ SWITCHES = [
         if momentum or not extra
     ),
     ("lion", {}),
+    ("adamw", {"cautious": True, "cautious_decay": True, "ema_decay": 0.9}),
+    ("ademamix", {}),
+    ("lamb", {}),
+    ("lars", {"nesterov": True}),
+    ("adafactor", {}),
+    ("adafactor_hf", {"beta1": 0.9, "scale_parameter": True}),
+    ("muon", {"row_beta": 0.9}),
 ]
 
 

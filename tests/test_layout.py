@@ -1,6 +1,7 @@
 """Imports go one way."""
 
 import ast
+import graphlib
 import importlib.util
 
 import pytest
@@ -8,14 +9,17 @@ import pytest
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "optim_hparams"
-SHARED = {"_errors", "_decode", "_files"}  # helpers that import nothing else of ours
+SHARED = {"_errors", "_decode", "_files", "_numbers"}  # helpers that import only each other
 MAY_IMPORT = {
     "rules": set(),
-    "backends": {"rules"},
-    "optim": {"backends", "rules"},
+    "compiler": {"rules"},
+    "backends": {"compiler", "rules"},
+    "step": {"backends", "compiler", "rules"},
+    "checkpoint": {"step", "compiler"},
+    "optim": {"checkpoint", "step", "backends", "compiler", "rules"},
     "groups": set(),
     "schedules": set(),
-    "hparams": {"optim", "groups", "schedules"},
+    "hparams": {"optim", "step", "compiler", "groups", "schedules"},
     "config": set(),
     **dict.fromkeys(SHARED, frozenset()),
 }
@@ -46,3 +50,18 @@ def test_imports_go_one_way(part):
 
 def test_every_part_has_a_place_in_the_order():
     assert {path.stem for path in PACKAGE.iterdir()} - {"__pycache__", "py"} == set(MAY_IMPORT)
+
+
+def test_no_files_import_each_other():
+    """Not through others either, and not even for types."""
+
+    def file_of(parts):
+        candidates = (ROOT.joinpath(*parts[:length]) for length in range(len(parts), 0, -1))
+        return next(p for stem in candidates for p in (stem.with_suffix(".py"), stem / "__init__.py") if p.is_file())
+
+    root = PACKAGE / "__init__.py"  # it names everything, lazily
+    graph = {
+        path: {file_of(parts) for parts in imported_by(path) if parts[0] == "optim_hparams"} - {path, root}
+        for path in PACKAGE.rglob("*.py")
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)

@@ -1,5 +1,5 @@
-"""Running a rule over many tensors. Internal: nothing here is public API.
+"""Running a program over many tensors. Internal: nothing here is public API.
 
-`program` traces a rule, with its clipping, decay and rounding, into straight-line code for one element.
-`torch_ops`, `cpu` and `triton` each turn that into a `Batch`, and `selection` picks among them.
+`cpu`, `triton` and `torch_ops` each run one pass over a `Batch`, and `choice` picks among them. `runner` takes a batch
+through all of a program's stages.
 """

@@ -1,75 +1,84 @@
-"""What every back end provides: a program bound to tensors that share a device and dtypes."""
+"""What a back end is given, and what it provides."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .program import PARAM, THRESHOLD, Program
+from ..compiler.program import Pass
+from ..rules.value import Per
 
-# One list per tensor of the program: gradients, parameters, then each state.
-Columns = Sequence[Sequence[Tensor]]
-Numbers = TypeVar("Numbers", Tensor, np.ndarray)  # on a few numbers, NumPy is several times quicker
-
-# A "squares" tensor is float64 and holds sums of squared gradients: of the clipped tensors, of all, then of each.
-CLIPPED_TOTAL, TOTAL, FIRST_TENSOR = 0, 1, 2
-
-NORM_EPS = 1e-6  # as in torch's clip_grad_norm_
+# A few float64 numbers for each tensor: an array on the host, where NumPy is quicker, or a tensor on a GPU.
+Numbers = Any
 
 
-class Batch(ABC):
-    """A program and the arrangement of its tensors. It keeps no tensor alive and checks none.
+class Batch(NamedTuple):
+    """Tensors on one device that run a program together. They have been checked, and back ends trust them."""
 
-    Args:
-        program: What to run.
-        columns: The tensors. Later calls may pass other gradients of the same layout, and nothing else may move.
-        rows: For each parameter, its row in the table of scalars.
-        clipped: For each parameter, whether clipping counts and scales it.
-    """
+    device: torch.device
+    tensors: dict[str, Sequence[Tensor]]  # under each operand's name, one for every parameter
+    shapes: np.ndarray  # for every parameter, the number of its matrices, and their rows and columns
+    addresses: dict[str, np.ndarray]  # those that the checks have read already
+    one_at_a_time: bool = False  # whether tensors may share memory, or be of kinds that do not mix
 
+    def sizes(self, per: int) -> np.ndarray:
+        """For every parameter, how many numbers a value with these axes has."""
+        return axis_product(self.shapes, per)
+
+    def addresses_of(self, name: str) -> np.ndarray:
+        known = self.addresses.get(name)
+        return np.fromiter(map(Tensor.data_ptr, self.tensors[name]), np.int64) if known is None else known
+
+    def including(self, tensors: dict[str, Sequence[Tensor]]) -> Batch:
+        return self._replace(tensors={**self.tensors, **tensors})
+
+    def part(self, indices: list[int]) -> Batch:
+        tensors = {name: [column[index] for index in indices] for name, column in self.tensors.items()}
+        addresses = {name: column[indices] for name, column in self.addresses.items()}
+        return Batch(self.device, dict(tensors), self.shapes[indices], addresses, self.one_at_a_time)
+
+
+class Backend(ABC):
     name: ClassVar[str]
-
-    def __init__(self, program: Program, columns: Columns, rows: Sequence[int], clipped: Sequence[bool]) -> None:
-        self.program = program
-        self.device = columns[PARAM][0].device
-        self.rows = np.array(rows, dtype=np.int64)
-        self.clipped = np.array(clipped, dtype=bool)
+    keeps_numbers_on_device: ClassVar[bool] = False  # so that the host need not wait for a norm
 
     @abstractmethod
-    def measure(self, grads: Sequence[Tensor]) -> Tensor:
-        """The gradients' squares."""
+    def run(self, walk: Pass, batch: Batch, numbers: Numbers) -> list[Numbers]:
+        """Run one pass, and give its sums. The result does not depend on the number of threads.
 
-    @abstractmethod
-    def update(self, columns: Columns, scalars: np.ndarray, seeds: np.ndarray | None, squares: Tensor | None) -> None:
-        """Run the program in place, or do nothing if it skips non-finite gradients and `squares` shows one."""
-
-    def _clip_factors(self, scalars: np.ndarray, squares: Numbers) -> Numbers:
-        thresholds: Any = scalars[self.rows, THRESHOLD]
-        if isinstance(squares, Tensor):
-            thresholds = upload(thresholds, squares.device)
-        return clip_factors(self.program.variant.clip, thresholds, squares)
+        `numbers` has a row for each tensor, or is None if the pass takes none. A tensor whose `PROCEED` is 0 is left
+        alone. Sums per tensor are `Numbers`. Sums per row or column are one tensor, with all parameters end to end.
+        """
 
 
-def clip_factors(kind: str | None, thresholds: Numbers, squares: Numbers) -> Numbers:
-    """What each gradient is multiplied by under `norm` or `per_param` clipping."""
-    where: Any = torch.where if isinstance(squares, Tensor) else np.where
-    norms = (squares[CLIPPED_TOTAL] if kind == "norm" else squares[FIRST_TENSOR:]) ** 0.5
+def axis_product(shapes: np.ndarray, per: int) -> np.ndarray:
+    return shapes[:, [axis for axis in range(3) if per >> (2 - axis) & 1]].prod(axis=1)
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int, int]:
+    """A tensor as a stack of matrices. A vector is one row."""
+    *leading, rows, columns = 1, 1, *shape
+    return int(np.prod(leading, dtype=np.int64)), rows, columns
+
+
+def reduced_shape(shape: Sequence[int], per: Per) -> list[int]:
+    """The shape of a value `per` part of a tensor, such that it broadcasts against the tensor."""
+    return [size if per.varies_along(dim, len(shape)) else 1 for dim, size in enumerate(shape)]
+
+
+def ordered_sum(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """A sum that keeps its dimensions. On the CPU, torch's own would add in an order that depends on the threads."""
+    if not dims:
+        return tensor
+    if not tensor.is_cpu or type(tensor) is not Tensor:
+        return tensor.sum(dims, keepdim=True)
     with np.errstate(all="ignore"):
-        return where(thresholds == math.inf, 1.0, (thresholds / (norms + NORM_EPS)).clip(max=1.0))
-
-
-def with_totals(per_tensor: Tensor, clipped: np.ndarray) -> Tensor:
-    """The squares, from each tensor's own sum."""
-    counted = torch.where(upload(clipped, per_tensor.device), per_tensor, 0.0)
-    # A running sum adds in one order, whatever the number of threads.
-    totals = torch.stack([counted, per_tensor])
-    return torch.cat([totals.cumsum(1)[:, -1] if totals.is_cpu else totals.sum(1), per_tensor])
+        return torch.from_numpy(tensor.numpy().sum(dims, dtype=np.float64, keepdims=True))
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -79,3 +88,19 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
         return tensor.to(device)
     # Fresh pinned memory each time: the last step's copy may still be in flight.
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def beside(numbers: Numbers, other: Numbers) -> Numbers:
+    """`numbers` where `other` is. Moving them to the host waits for the device."""
+    if isinstance(other, Tensor):
+        return numbers.to(other.device) if isinstance(numbers, Tensor) else upload(numbers, other.device)
+    return on_host(numbers)
+
+
+def on_host(numbers: Numbers) -> np.ndarray:
+    return numbers.cpu().numpy() if isinstance(numbers, Tensor) else numbers
+
+
+def library_of(numbers: Numbers) -> Any:
+    """torch or NumPy, for the functions that both spell alike."""
+    return torch if isinstance(numbers, Tensor) else np

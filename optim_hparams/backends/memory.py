@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import Parameter
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it has memory of its own that holds its values. A subclass or a meta tensor may not."""
+    return type(tensor) in (Tensor, Parameter) and tensor.layout == torch.strided and not tensor.is_meta
 
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one block of memory, in any order of dimensions."""
     if tensor.is_contiguous():
         return True
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+    return in_memory_order([tensor], tensor)[0].is_contiguous()
 
 
 def same_order(tensor: Tensor, model: Tensor) -> bool:
@@ -31,21 +38,25 @@ def is_backed(tensor: Tensor) -> bool:
     """Whether the storage still holds every element; sharding libraries shrink storages to free them."""
     if tensor.numel() == 0:
         return True
-    if tensor.is_contiguous():
-        extent = tensor.numel()
-    else:
-        extent = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-    return (tensor.storage_offset() + extent) * tensor.element_size() <= tensor.untyped_storage().nbytes()
+    extent = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    storage = tensor.untyped_storage()
+    return (tensor.storage_offset() + extent) * tensor.element_size() <= storage.nbytes() and storage.data_ptr() != 0
 
 
-def overlapping(tensors: Sequence[Tensor]) -> np.ndarray:
-    """For each dense tensor, whether it shares memory with another. Threads would race on those."""
-    starts = np.array([tensor.data_ptr() for tensor in tensors], dtype=np.int64)
-    sizes = np.array([tensor.nbytes for tensor in tensors], dtype=np.int64)
+def overlapping(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """For each range of bytes, whether it shares any with another."""
     order = np.flatnonzero(sizes)
     order = order[np.argsort(starts[order])]
+    shared = np.zeros(len(sizes), dtype=bool)
     starts, stops = starts[order], (starts + sizes)[order]
-    shared = np.zeros(len(tensors), dtype=bool)
     shared[order[1:]] = starts[1:] < np.maximum.accumulate(stops)[:-1]
     shared[order[:-1]] |= stops[:-1] > starts[1:]
     return shared
+
+
+def in_memory_order(tensors: Sequence[Tensor], model: Tensor) -> Sequence[Tensor]:
+    """Views whose elements are numbered as the kernels number `model`'s."""
+    if model.is_contiguous():
+        return tensors
+    order = sorted(range(model.ndim), key=model.stride, reverse=True)
+    return [tensor.permute(order) for tensor in tensors]

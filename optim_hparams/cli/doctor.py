@@ -10,13 +10,22 @@ import time
 
 import torch
 
+from .. import optim
+from ..backends.choice import triton_is_interpreted
 from ..backends.cpu import cache
-from ..backends.selection import triton_is_interpreted
 from ..hparams.optimizers import BUILT_IN
 from ..optim import AdamW, BackendError, check_backends
 from .common import print_table
 
 _TENSORS, _BYTES_PER_ELEMENT, _REPEATS = 16, 28, 7
+_TOLERANCE = 1e-5
+_NAMESAKES: dict[str, dict[str, float]] = {
+    "Adam": {},
+    "AdamW": {},
+    "RAdam": {"decoupled_weight_decay": True},
+    "SGD": {"momentum": 0.9},
+    "RMSprop": {"momentum": 0.9},
+}
 
 
 def _version(package: str) -> str:
@@ -44,10 +53,27 @@ def _time(backend: str, device: str) -> str:
     return f"{median * 1e3:.1f} ms for {elements / 1e6:.0f}M elements, {bandwidth / 1e9:.0f} GB/s"
 
 
+def _error_against_torch(device: str) -> float:
+    """The kernels are compared with the torch back end, and that with torch's own optimizers in float64."""
+    weights, *grads = torch.randn(8, 1000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    errors = []
+    for name, arguments in _NAMESAKES.items():
+        ours, theirs = weights.to(device, torch.float32), weights.clone()
+        optimizer = getattr(optim, name)([ours], lr=0.01, weight_decay=0.1, backend="torch", **arguments)
+        reference = getattr(torch.optim, name)([theirs], lr=0.01, weight_decay=0.1, **arguments)
+        for grad in grads:
+            ours.grad, theirs.grad = grad.to(ours), grad
+            optimizer.step(), reference.step()
+        errors.append((ours.cpu() - theirs).abs().max())
+    return torch.stack(errors).max().item()
+
+
 def _examine(backend: str, device: str) -> tuple[str, str]:
     """The verdict, and the figures or the cause."""
     if backend == "torch":
-        return "ok", _time(backend, device)
+        error = _error_against_torch(device)
+        figures = f"{len(_NAMESAKES)} optimizers within {error:.0e} of torch.optim's"
+        return ("ok", f"{_time(backend, device)}; {figures}") if error <= _TOLERANCE else ("WRONG", figures)
     if device == "cuda" and not torch.cuda.is_available():
         is_gpu_build = torch.version.cuda or torch.version.hip
         return "unavailable", "torch finds no GPU" if is_gpu_build else "this is a CPU build of torch"
@@ -61,7 +87,7 @@ def _examine(backend: str, device: str) -> tuple[str, str]:
     except AssertionError as error:
         return "WRONG", str(error)
     speed = "interpreted, so not timed" if backend == "triton" and triton_is_interpreted() else _time(backend, device)
-    return "ok", f"{speed}; {len(errors)} optimizers within {max(errors):.0e} of torch"
+    return "ok", f"{speed}; {len(errors)} optimizers within {max(errors):.0e} of the torch back end"
 
 
 def run(args: argparse.Namespace) -> int:

@@ -43,6 +43,7 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(f"{args.model} returned a {type(model).__name__}, not a torch.nn.Module", ["--model"])
     plan = recipe.plan(model)
     print(plan)
+    print(plan.memory())
     if recipe.clip is not None and recipe.clip.threshold:
         excluded = f", except {', '.join(map(repr, recipe.clip.exclude))}" if recipe.clip.exclude else ""
         print(f"clip: {recipe.clip.type} at {recipe.clip.threshold:g}{excluded}")

@@ -6,8 +6,8 @@ import argparse
 
 from ..hparams import optimizer_registry, scheduler_registry
 from ..hparams.base import annotations_of
-from ..hparams.catalogue import LEFT_OUT
 from ..hparams.lookup import Lookup
+from ..hparams.other_libraries import LEFT_OUT
 from .common import print_table
 
 

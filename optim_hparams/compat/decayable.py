@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from .._errors import ConfigError
+from .._numbers import number
 from ..groups.inventory import Entry, take_inventory
 from ..groups.kinds import Exemptions, is_matrix_layer
-from ..optim.settings import number
 
 
 def separate_decayable_params(

@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from .._numbers import number
 from ..groups.inventory import take_inventory
 from ..groups.layers import end_layers
 from ..hparams import ParamGroupsHparams, SGDHparams
 from ..optim import SGD, Clip
 from ..optim.combined import Combined
-from ..optim.settings import number
 from ..recipe import Recipe
 
 

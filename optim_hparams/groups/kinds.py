@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import translate
 
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ _STATISTICS = {"rsqrt", "sqrt", "var", "std", "norm", "normalize", "layer_norm",
 _EPSILONS = ("eps", "epsilon", "variance_epsilon")
 
 
-def _is_vector(param: Tensor) -> bool:
+def is_vector(param: Tensor) -> bool:
     """Also when it is shaped for broadcasting, such as (1, C, 1, 1)."""
     return sum(size > 1 for size in param.shape) <= 1
 
@@ -35,11 +35,17 @@ def is_norm(module: nn.Module) -> bool:
     if any(map(_ENDS_IN_NORM.search, names)):
         return True
     # A home-made norm may be called anything, but it holds only vectors and divides by a statistic.
-    if not all(map(_is_vector, module.parameters())):
+    if not all(map(is_vector, module.parameters())):
         return False
     calls = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
     is_named_so = any("Norm" in name for name in names)
     return is_named_so or not _STATISTICS.isdisjoint(calls) or any(hasattr(module, name) for name in _EPSILONS)
+
+
+def once_per_module(test: Callable[[nn.Module], bool]) -> Callable[[nn.Module], bool]:
+    """By identity, since a module need not be hashable."""
+    known: dict[int, bool] = {}
+    return lambda module: known[id(module)] if id(module) in known else known.setdefault(id(module), test(module))
 
 
 def is_embedding(module: nn.Module) -> bool:
@@ -51,9 +57,19 @@ def is_matrix_layer(module: nn.Module) -> bool:
     return isinstance(module, _MATRIX_LAYERS) or "Conv1D" in class_names(module)
 
 
+def is_convolution(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.conv._ConvNd)
+
+
 def is_bias(alias: Alias, param: Tensor) -> bool:
     """Attention's `in_proj_bias` and an RNN's `bias_ih_l0` count; a table such as `position_bias` does not."""
-    return alias.attribute == "bias" or ("bias" in alias.attribute.split("_") and _is_vector(param))
+    words = alias.attribute.split("_")
+    if "bias" not in words or len(words) == 1 or is_vector(param):
+        return "bias" in words
+    # Stacked experts have a vector each, beside a stack of matrices such as `down_proj` or `down_proj_weight`.
+    names = (alias.attribute.replace("bias", new).strip("_") for new in ("", "weight", "weights", "blocks"))
+    weights = (alias.owner._parameters.get(name) for name in names)
+    return any(own is not None and own.ndim > param.ndim and len(own) == len(param) for own in weights)
 
 
 def globs_to_regex(globs: Iterable[str]) -> re.Pattern[str]:
@@ -71,6 +87,7 @@ class Exemptions:
             if "marked" in self._kinds and callable(getattr(module, "no_weight_decay", None))
             for name in module.no_weight_decay()  # type: ignore[operator]
         ]
+        self._is_norm = once_per_module(is_norm)  # it looks at all of a module's parameters
         self._declared = globs_to_regex([*declared, *(f"{name}.*" for name in declared)])
 
     def reason(self, entry: Entry) -> str | None:
@@ -81,7 +98,7 @@ class Exemptions:
         if kind == "bias":
             return is_bias(alias, param)
         if kind == "norm":
-            return is_norm(alias.owner)
+            return self._is_norm(alias.owner)
         if kind == "embedding":
             return is_embedding(alias.owner)
         if kind == "1d":

@@ -10,11 +10,11 @@ from torch import nn
 
 from .._errors import ConfigError, unknown
 from .inventory import Alias, Entry, Inventory, join, unwrap
-from .kinds import is_bias, is_embedding, is_norm
+from .kinds import is_bias, is_embedding, is_norm, once_per_module
 
 # Order of registration decides, except for what is plainly one end of the model.
 _STEM = re.compile(r"(^|\.)(stem|wte|wpe|(cls|class|reg|dist|mask)_tokens?|(pos|patch|tok)\w*_emb\w*|embeddings)(\.|$)")
-_HEAD = re.compile(r"(^|\.)(head|lm_head|classifier)(\.|$)")
+HEAD = re.compile(r"(^|\.)(head|lm_head|classifier)(\.|$)")
 
 
 def _has_params(module: nn.Module) -> bool:
@@ -37,7 +37,15 @@ def _block_lists(modules: dict[str, nn.Module]) -> list[str]:
         if kinds and (isinstance(module, nn.ModuleList) or (len(kinds) > 1 and len(set(kinds)) == 1)):
             found.append(path)
     # A run of bare layers is a head or a stem, if the model also has real blocks.
-    return [path for path in found if any(map(_blocks_in, _blocks_in(modules[path]).values()))] or found
+    return [path for path in found if _holds_real_blocks(modules[path])] or found
+
+
+def _holds_real_blocks(container: nn.Module) -> bool:
+    return any(map(_blocks_in, _blocks_in(container).values()))
+
+
+def real_block_lists(modules: dict[str, nn.Module]) -> list[str]:
+    return [path for path in _block_lists(modules) if _holds_real_blocks(modules[path])]
 
 
 def _named_containers(modules: dict[str, nn.Module], name: str) -> list[str]:
@@ -87,7 +95,7 @@ def depths(inventory: Inventory, blocks: list[str]) -> dict[Entry, int]:
                 last_block = number if alias is entry.aliases[0] else last_block
             elif is_embedding(alias.owner) or _STEM.search(alias.name):
                 places.append(0)
-            elif _HEAD.search(alias.name) or alias is not entry.aliases[0]:
+            elif HEAD.search(alias.name) or alias is not entry.aliases[0]:
                 places.append(head)
             else:  # what lies between two stages goes with the later one
                 places.append(last_block and last_block + 1)
@@ -98,10 +106,11 @@ def depths(inventory: Inventory, blocks: list[str]) -> dict[Entry, int]:
 def end_layers(inventory: Inventory) -> tuple[set[Entry], set[Entry]]:
     """The weights of the first and of the last registered module that has a matrix weight."""
     weights: dict[int, set[Entry]] = {}
+    owner_is_norm = once_per_module(is_norm)
     for entry in inventory.entries:
         for alias in entry.aliases:
             is_weight = "weight" in alias.attribute and entry.param.ndim >= 2 and not is_bias(alias, entry.param)
-            if is_weight and not is_norm(alias.owner):
+            if is_weight and not owner_is_norm(alias.owner):
                 weights.setdefault(id(alias.owner), set()).add(entry)
     ordered = [weights[id(module)] for module in inventory.modules.values() if id(module) in weights]
     return (ordered[0], ordered[-1]) if ordered else (set(), set())

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._errors import nearest
 from .inventory import Entry
+from .report import Line, in_units, render
 from .spec import OptimizerSpec
-from .table import render
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,17 @@ class GroupPlan:
     frozen: bool
     reasons: tuple[str, ...]
     replaced: frozenset[str]  # the fields whose configured value it does not use
+
+
+class Memory(NamedTuple):
+    """Bytes, over all processes. `state` is None if another library's optimizer does not tell."""
+
+    weights: int
+    gradients: int
+    state: int | None
+
+    def __str__(self) -> str:
+        return "memory: " + ", ".join(f"{name} {in_units(size)}" for name, size in self._asdict().items())
 
 
 class ParamPlan:
@@ -56,7 +67,9 @@ class ParamPlan:
 class Plan(Mapping[str, ParamPlan]):
     """Each trainable parameter's treatment, by name. A tied one is listed once and found under any of its names."""
 
-    def __init__(self, params: Sequence[ParamPlan], groups: Sequence[GroupPlan]) -> None:
+    def __init__(self, params: Sequence[ParamPlan], groups: Sequence[GroupPlan], everything: Sequence[Entry]) -> None:
+        self._everything = everything  # the untrainable parameters too
+        self._state_bytes: Callable[[ParamPlan], int | None] = lambda planned: None  # a recipe knows better
         self._params, self._groups = list(params), list(groups)
         self._by_alias = {alias.name: planned for planned in params for alias in planned._entry.aliases}
 
@@ -83,7 +96,24 @@ class Plan(Mapping[str, ParamPlan]):
                 dicts[planned._group]["param_names"].append(planned.name)
         return list(dicts.values())
 
+    def memory(self) -> Memory:
+        """What training will allocate for the parameters. Buffers and activations are not counted."""
+        trained = [planned for planned in self._params if not planned.frozen]
+        states = list(map(self._state_bytes, trained))
+        return Memory(
+            sum(_bytes(entry.param) for entry in self._everything),
+            sum(_bytes(planned.param) for planned in trained),
+            None if None in states else sum(filter(None, states)),
+        )
+
     def __str__(self) -> str:
-        return render(self._params, len(self._groups))
+        lines = [
+            Line(p.name, p.param.numel(), p.lr, p.weight_decay, p.frozen, p.optimizer, p.why) for p in self._params
+        ]
+        return render(lines, len(self._groups))
 
     __repr__ = __str__
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

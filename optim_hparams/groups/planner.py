@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._errors import ConfigError, under, unknown
 from .inventory import Entry, Inventory, take_inventory
-from .kinds import Exemptions, is_bias
+from .kinds import Exemptions, is_bias, is_convolution
 from .layers import depths, end_layers, find_blocks
 from .plan import GroupPlan, ParamPlan, Plan
 from .selection import select
@@ -25,6 +25,7 @@ class _Causes(NamedTuple):
     depth: int
     multipliers: tuple[str, ...]
     exempt: bool
+    matrices: str  # how Muon is to read a tensor of more than two dimensions, if the recipe leaves that open
 
 
 def make_plan(model: nn.Module, spec: GroupsSpec, optimizer: OptimizerSpec) -> Plan:
@@ -37,7 +38,7 @@ def make_plan(model: nn.Module, spec: GroupsSpec, optimizer: OptimizerSpec) -> P
     rules_of: dict[Entry, list[int]] = defaultdict(list)
     for number, rule in enumerate(spec.rules):
         with under("rules", rule.name):
-            for entry in select(inventory.entries, rule):
+            for entry in select(inventory, rule):
                 rules_of[entry].append(number)
     with under("layer_decay", "layers"):
         blocks = find_blocks(inventory.modules, spec.layers) if spec.layer_rate is not None else []
@@ -50,15 +51,40 @@ def make_plan(model: nn.Module, spec: GroupsSpec, optimizer: OptimizerSpec) -> P
     for entry in trainable:
         exemption = exemptions.reason(entry)
         multipliers = tuple(key for key, entries in multiplied.items() if entry in entries)
-        causes = _Causes(tuple(rules_of.get(entry, ())), depth_of.get(entry, 0), multipliers, exemption is not None)
+        numbers = tuple(rules_of.get(entry, ()))
+        matrices = _matrices(entry, [spec.rules[number] for number in numbers], optimizer)
+        causes = _Causes(numbers, depth_of.get(entry, 0), multipliers, exemption is not None, matrices)
         if causes not in groups:
             groups[causes] = _plan_group(causes, spec, optimizer, len(blocks))
+        _check_shape(entry, groups[causes])
         planned.append(ParamPlan(entry, groups[causes], exemption))
     stepped = [groups[causes] for causes in sorted(groups) if not groups[causes].frozen]
     if not stepped:
         raise ConfigError("the model has nothing to train: the rules freeze every parameter", ["rules"])
     owners = [optimizer, *(rule.optimizer for rule in spec.rules)]
-    return Plan(planned, sorted(stepped, key=lambda group: owners.index(group.optimizer)))
+    return Plan(planned, sorted(stepped, key=lambda group: owners.index(group.optimizer)), inventory.entries)
+
+
+def _optimizer_of(rules: list[RuleSpec], main: OptimizerSpec) -> OptimizerSpec:
+    return next((rule.optimizer for rule in reversed(rules) if rule.optimizer), main)
+
+
+def _matrices(entry: Entry, rules: list[RuleSpec], main: OptimizerSpec) -> str:
+    """A convolution's kernel is one matrix. Any other tensor of more than two dimensions is a stack of them."""
+    if entry.param.ndim <= 2:
+        return ""
+    settings = ChainMap(*(dict(rule.settings) for rule in reversed(rules)), dict(_optimizer_of(rules, main).settings))
+    if settings.get("matrices", "absent") is not None:
+        return ""
+    return "flatten" if is_convolution(entry.aliases[0].owner) else "stack"
+
+
+def _check_shape(entry: Entry, group: GroupPlan) -> None:
+    optimizer = group.optimizer
+    if not group.frozen and (
+        problem := optimizer.shape_problem({**optimizer.settings, **group.settings}, entry.param.shape)
+    ):
+        raise ConfigError(f"{optimizer.name} cannot take {entry.name!r}: {problem}")
 
 
 def _multiplied(inventory: Inventory, spec: GroupsSpec) -> dict[str, set[Entry]]:
@@ -76,7 +102,7 @@ def _multiplied(inventory: Inventory, spec: GroupsSpec) -> dict[str, set[Entry]]
 
 def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, block_count: int) -> GroupPlan:
     rules = [spec.rules[number] for number in causes.rules]
-    optimizer = next((rule.optimizer for rule in reversed(rules) if rule.optimizer), optimizer)
+    optimizer = _optimizer_of(rules, optimizer)
     lr_mult, wd_mult, frozen, reasons = 1.0, 1.0, False, []
     if spec.layer_rate is not None:
         lr_mult = spec.layer_rate ** (block_count + 1 - causes.depth)
@@ -96,6 +122,9 @@ def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, blo
         reasons.append(f"rule {rule.name}")
 
     merged, replaced = {**optimizer.settings, **own}, frozenset(own)
+    if causes.matrices:
+        own["matrices"] = causes.matrices
+        reasons.append(f"matrices: {causes.matrices}")
     if merged.get("lr") is not None:
         own["lr"] = merged["lr"] * lr_mult
     elif lr_mult != 1:
@@ -127,5 +156,9 @@ def check_separable_decay(optimizer: OptimizerSpec, settings: dict[str, Any]) ->
     """Refuse `apply_lr_mult_to_wd: false` where rescaling weight_decay would not keep the shrink."""
     style = optimizer.decay_style(settings)
     if style is None or (style == "l2" and optimizer.is_adaptive):
-        why = "rescales its L2 penalty along with the gradient" if style else "decays in a way that is not known here"
-        raise ConfigError(f"false cannot hold: {optimizer.name} {why}. Use adamw or sgd", ["apply_lr_mult_to_wd"])
+        why = "L2 decay passes through its adaptive step" if style else "decay is part of its own update"
+        raise ConfigError(
+            f"{optimizer.name}'s {why}, so it cannot be kept apart from the lr multiplier. "
+            "Use adamw or sgd, or remove this key",
+            ["apply_lr_mult_to_wd"],
+        )

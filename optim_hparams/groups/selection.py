@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from .._errors import ConfigError, brief
-from .inventory import Entry, class_names
+from .inventory import Entry, Inventory, class_names
 from .kinds import globs_to_regex
+from .roles import kinds_of
 from .spec import RuleSpec
 
 
@@ -16,7 +17,7 @@ def _nothing_matches(key: str, pattern: object, candidates: Iterable[str]) -> Co
     wanted = re.sub(r"[*?^$\\]", "", str(pattern))[:200]
     candidates = list(dict.fromkeys(candidates))
     near = [name for name in candidates if wanted in name][:3] or difflib.get_close_matches(wanted, candidates, 3, 0)
-    hint = " (a glob must match the whole name)" if key == "match" and "*" not in str(pattern) else ""
+    hint = " (a glob must match the whole name)" if key in ("match", "exclude") and "*" not in str(pattern) else ""
     return ConfigError(f"{brief(pattern)} matches no parameter{hint}. Nearest: {', '.join(near)}", [key] if key else [])
 
 
@@ -54,8 +55,15 @@ def _by_type(entries: Sequence[Entry], types: Sequence[str]) -> set[Entry]:
     return {entry for entry in entries for alias in entry.aliases if type(alias.owner) in classes}
 
 
-def select(entries: Sequence[Entry], rule: RuleSpec) -> set[Entry]:
-    selections = []
+def select(inventory: Inventory, rule: RuleSpec) -> set[Entry]:
+    entries, selections = inventory.entries, []
+    if rule.kind:
+        kinds = kinds_of(inventory)
+        selections.append({entry for entry in entries if kinds[entry].intersection(rule.kind)})
+        if not selections[-1]:
+            raise ConfigError(f"the model has no parameter of the kind {' or '.join(rule.kind)}", ["kind"])
+    if rule.exclude:
+        selections.append(set(entries) - by_glob(entries, rule.exclude, "exclude"))
     if rule.match:
         selections.append(by_glob(entries, rule.match))
     if rule.regex is not None:

@@ -13,6 +13,7 @@ class OptimizerSpec:
     settings: Mapping[str, Any]  # every field, with its configured value
     decay_style: Callable[[Mapping[str, Any]], str | None]  # of a group; None if the class is not ours
     is_adaptive: bool
+    shape_problem: Callable[[Mapping[str, Any], Sequence[int]], str | None] = lambda group, shape: None
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class RuleSpec:
     lr_mult: float | None = None
     wd_mult: float | None = None
     freeze: bool | None = None
+    kind: Sequence[str] = ()
+    exclude: Sequence[str] = ()
     optimizer: OptimizerSpec | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
 

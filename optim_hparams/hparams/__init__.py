@@ -5,12 +5,18 @@ from .groups import LayerDecayHparams, ParamGroupsHparams
 from .kernel import KernelHparams
 from .optimizer import OptimizerHparams
 from .optimizers import (
+    AdafactorHFHparams,
+    AdafactorHparams,
     AdamHparams,
     AdamWHparams,
+    AdEMAMixHparams,
     DecoupledAdamWHparams,
     DecoupledLionWHparams,
     DecoupledSGDWHparams,
+    LambHparams,
+    LARSHparams,
     LionHparams,
+    MuonHparams,
     RAdamHparams,
     RMSpropHparams,
     RMSpropTFHparams,
@@ -21,6 +27,9 @@ from .schedulers import SchedulerHparams, scheduler_registry
 from .signature import auto
 
 __all__ = [
+    "AdEMAMixHparams",
+    "AdafactorHFHparams",
+    "AdafactorHparams",
     "AdamHparams",
     "AdamWHparams",
     "ClipHparams",
@@ -28,8 +37,11 @@ __all__ = [
     "DecoupledLionWHparams",
     "DecoupledSGDWHparams",
     "KernelHparams",
+    "LARSHparams",
+    "LambHparams",
     "LayerDecayHparams",
     "LionHparams",
+    "MuonHparams",
     "OptimizerHparams",
     "ParamGroupsHparams",
     "RAdamHparams",

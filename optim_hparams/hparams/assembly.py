@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import warnings
 from collections.abc import Mapping
 
@@ -15,20 +16,21 @@ from ..groups.selection import by_glob
 from ..groups.spec import OptimizerSpec
 from ..optim import Clip
 from ..optim.combined import Combined
+from ..optim.options import DEFAULTS
 from .clip import ClipHparams
 from .kernel import KernelHparams
 from .optimizer import KERNEL_OPTIONS, OptimizerHparams, refuse_kernel_options
 
 
 def clip_for(model: nn.Module, plan: Plan, hparams: ClipHparams | None) -> Clip | None:
-    """The globs become tensors here, where a tied one is known under all its names."""
+    """The recipe's globs reach a tied parameter under all its names. The optimizer knows only the first."""
     if hparams is None:
         return None
     with under("clip"):
         found = by_glob(take_inventory(model).entries, hparams.exclude, "exclude") if hparams.exclude else set()
     excluded = {id(entry.param) for entry in found}
-    stepped = (planned.param for planned in plan.values() if not planned.frozen)
-    return Clip(hparams.type, hparams.threshold, [param for param in stepped if id(param) in excluded])
+    names = [planned.name for planned in plan.values() if not planned.frozen and id(planned.param) in excluded]
+    return Clip(hparams.type, hparams.threshold, list(map(glob.escape, names)))
 
 
 def assemble(
@@ -47,6 +49,12 @@ def assemble(
     if not any(optimizers[spec]._is_fused() for spec in groups_of):
         with under("kernel"):
             refuse_kernel_options(" + ".join(spec.name for spec in groups_of), options)
+    elif unfused := [spec.name for spec in groups_of if not optimizers[spec]._is_fused()]:
+        if ignored := [name for name in ("rounding", "state_dtype") if options[name] != DEFAULTS[name]]:
+            message = (
+                f"{' + '.join(unfused)} is not fused, so its parameters do not get the kernel's {' or '.join(ignored)}"
+            )
+            warnings.warn(f"{message}. In 16-bit weights, most of its updates may be rounded away", stacklevel=3)
     if len(groups_of) == 1:
         ((spec, groups),) = groups_of.items()
         return optimizers[spec].initialize_object(groups, clip=clip, nonfinite=kernel.nonfinite, **options)

@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import yahp
 
 from .._decode import decode
 from .._errors import ConfigError, brief, fold, under, unknown
+from ..optim.options import ADD_ONS
 
 Checked = TypeVar("Checked", bound="CheckedHparams")
 
 
 @dataclasses.dataclass
 class CheckedHparams(yahp.Hparams):
+    _may_be_infinite: ClassVar[tuple[str, ...]] = ()  # besides the fields whose default is
+
     def __post_init__(self) -> None:
-        for name, annotation in annotations_of(type(self)).items():
+        for name in annotations_of(type(self)):
             with under(name):
-                setattr(self, name, decode(getattr(self, name), annotation))
+                setattr(self, name, self._decode(name, getattr(self, name)))
+
+    @classmethod
+    def _decode(cls, name: str, value: Any) -> Any:
+        may_be_infinite = name in cls._may_be_infinite or getattr(cls, name, None) == math.inf
+        return decode(value, annotations_of(cls)[name], may_be_infinite)
 
     def _values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in annotations_of(type(self))}
@@ -33,10 +42,15 @@ class CheckedHparams(yahp.Hparams):
                 raise ConfigError(f"must be at least {least:g}, got {value:g}", [name])
 
 
+def fields_in_order(cls: Any) -> list[dataclasses.Field[Any]]:
+    """With the add-ons last, although they come from a base class."""
+    return sorted(dataclasses.fields(cls), key=lambda field: field.name in ADD_ONS and field.kw_only is True)
+
+
 def _annotations_of(cls: type) -> dict[str, Any]:
     """Each field's type, in order."""
     hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+    return {field.name: hints[field.name] for field in fields_in_order(cls) if field.init}
 
 
 annotations_of: Callable[[type], dict[str, Any]] = functools.cache(_annotations_of)

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Optional
 
-from .._decode import as_list, decode
+from .._decode import as_list
 from .._errors import ConfigError, brief, choose, fold, under
 from ..groups.kinds import NO_DECAY_KINDS
 from ..groups.planner import check_separable_decay
+from ..groups.roles import KINDS
 from ..groups.spec import GroupsSpec, OptimizerSpec, RuleSpec
 from .base import CheckedHparams, annotations_of, described, from_data, read_keys
 from .optimizer import OptimizerHparams
@@ -16,7 +17,7 @@ from .registration import optimizer_registry
 
 # ruff: noqa: UP045  # yahp takes no `X | None`
 
-_SELECTORS = ("match", "regex", "type", "ndim")
+_SELECTORS = ("match", "regex", "type", "ndim", "kind", "exclude")
 
 
 @dataclass
@@ -43,8 +44,12 @@ class RuleHparams(CheckedHparams):
     lr_mult: Optional[float] = described("Multiplies the lr.", None)
     wd_mult: Optional[float] = described("Multiplies the weight decay.", None)
     freeze: Optional[bool] = described("Leave out of training, and turn requires_grad off.", None)
+    kind: list[str] = described("Kinds of parameter: bias, norm, embedding, head or hidden_matrix.", [])
+    exclude: list[str] = described("Globs of parameters to leave out.", [])
 
     def __post_init__(self) -> None:
+        with under("kind"):
+            self.kind = [choose("kind", kind, KINDS) for kind in as_list(self.kind, split=True)]
         super().__post_init__()
         self._require_at_least(0, "lr_mult", "wd_mult")
         if all(getattr(self, key) in (None, []) for key in _SELECTORS):
@@ -127,7 +132,7 @@ class Grouping:
         settings = {}
         for key in (key for key in values if key in owner_of and key not in rule_keys):
             with under(key):
-                settings[key] = decode(values[key], annotations_of(type(owner_of[key]))[key])
+                settings[key] = owner_of[key]._decode(key, values[key])
         for hparams in candidates:
             if mine := {key: value for key, value in settings.items() if owner_of[key] is hparams}:
                 hparams._check({**hparams._values(), **mine})

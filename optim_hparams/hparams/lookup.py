@@ -8,8 +8,8 @@ from typing import Any
 
 from .._decode import decode
 from .._errors import ConfigError, fold
-from ..optim.decay import DESCRIPTIONS
-from .base import default_of
+from ..compiler.decay import DESCRIPTIONS
+from .base import default_of, fields_in_order
 from .optimizer import OptimizerHparams
 from .registration import optimizer_registry
 from .registry import RegistryError
@@ -34,7 +34,7 @@ class Lookup:
             raise ConfigError(str(error)) from None
 
     def defaults(self, optimizer: str) -> dict[str, Any]:
-        defaults = {field.name: default_of(field) for field in dataclasses.fields(self.hparams_class(optimizer))}
+        defaults = {field.name: default_of(field) for field in fields_in_order(self.hparams_class(optimizer))}
         return {name: None if value is dataclasses.MISSING else value for name, value in defaults.items()}
 
     def help(self, optimizer: str) -> dict[str, str]:

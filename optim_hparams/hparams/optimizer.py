@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Optional
 
 import torch
 from torch import Tensor
@@ -14,14 +14,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from .._errors import ConfigError, unknown
+from .._numbers import number, plain
 from ..groups.spec import OptimizerSpec
 from ..optim import FusedOptimizer
 from ..optim.clip import as_clip
 from ..optim.combined import Combined
-from ..optim.naming import split_named
-from ..optim.options import DEFAULTS, OPTIMIZER_WIDE, read_option
-from ..optim.settings import number, plain
-from .base import CheckedHparams, default_of
+from ..optim.options import ADD_ONS, DEFAULTS, OPTIMIZER_WIDE, read_option
+from ..step.naming import split_named
+from .base import CheckedHparams, default_of, described
+from .signature import help_for
 
 KERNEL_OPTIONS = ("backend", "rounding", "state_dtype")
 
@@ -84,14 +85,17 @@ class OptimizerHparams(CheckedHparams):
         return {
             name: tuple(value) if isinstance(value, list) and isinstance(defaults.get(name), tuple) else value
             for name, value in values.items()
-            if value is not None or not isinstance(defaults.get(name), tuple)
+            if (value is not None or not isinstance(defaults.get(name), tuple))
+            and (name in defaults or value is not ADD_ONS.get(name, dataclasses.MISSING))
         }
 
     @classmethod
     def _check(cls, values: Mapping[str, Any]) -> None:
         if issubclass(cls.optimizer_cls, FusedOptimizer):
             signature = inspect.signature(cls.optimizer_cls).parameters
-            cls.optimizer_cls._check_settings({**{name: arg.default for name, arg in signature.items()}, **values})
+            cls.optimizer_cls._check_settings(
+                {**{name: arg.default for name, arg in signature.items()}, **cls._arguments(values)}
+            )
             return
         _check_rates(values)
         if (complaint := cls._complaint(values)) is not None:
@@ -132,9 +136,19 @@ class OptimizerHparams(CheckedHparams):
 
     def _spec(self, name: str) -> OptimizerSpec:
         cls = self.optimizer_cls
-        if issubclass(cls, FusedOptimizer):
-            return OptimizerSpec(name, self._values(), cls.decay_style_of, cls._is_adaptive)
-        return OptimizerSpec(name, self._values(), lambda group: None, True)
+        if not issubclass(cls, FusedOptimizer):
+            return OptimizerSpec(name, self._values(), lambda group: None, True)
+        style = (lambda group: None) if cls.rule.places_decay else cls.decay_style_of
+        return OptimizerSpec(name, self._values(), style, cls._is_adaptive, cls._shape_problem)
+
+
+@dataclasses.dataclass(kw_only=True)
+class FusedHparams(OptimizerHparams):
+    """The add-ons, which are fields of every fused optimizer."""
+
+    cautious: bool = described(help_for(FusedOptimizer, "cautious"), False)
+    cautious_decay: bool = described(help_for(FusedOptimizer, "cautious_decay"), False)
+    ema_decay: Optional[float] = described(help_for(FusedOptimizer, "ema_decay"), None)  # noqa: UP045
 
 
 def refuse_kernel_options(name: str, options: Mapping[str, Any]) -> None:

@@ -1,14 +1,35 @@
 """The built-in optimizers' dataclasses. The fields are written out so that editors and type checkers see them."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Optional
 
-from ..optim import SGD, Adam, AdamW, DecoupledAdamW, DecoupledLionW, DecoupledSGDW, Lion, RAdam, RMSprop, RMSpropTF
-from .optimizer import OptimizerHparams
-from .signature import auto
+from ..optim import (
+    LARS,
+    SGD,
+    Adafactor,
+    AdafactorHF,
+    Adam,
+    AdamW,
+    AdEMAMix,
+    DecoupledAdamW,
+    DecoupledLionW,
+    DecoupledSGDW,
+    Lamb,
+    Lion,
+    Muon,
+    RAdam,
+    RMSprop,
+    RMSpropTF,
+)
+from .base import described
+from .optimizer import FusedHparams, OptimizerHparams
+from .signature import auto, help_for
+
+# ruff: noqa: UP045  # yahp takes no `X | None`
 
 
 @dataclass
-class AdamHparams(OptimizerHparams):
+class AdamHparams(FusedHparams):
     """Settings of `optim_hparams.optim.Adam`."""
 
     optimizer_cls = Adam
@@ -21,7 +42,7 @@ class AdamHparams(OptimizerHparams):
 
 
 @dataclass
-class AdamWHparams(OptimizerHparams):
+class AdamWHparams(FusedHparams):
     """Settings of `optim_hparams.optim.AdamW`."""
 
     optimizer_cls = AdamW
@@ -34,7 +55,7 @@ class AdamWHparams(OptimizerHparams):
 
 
 @dataclass
-class DecoupledAdamWHparams(OptimizerHparams):
+class DecoupledAdamWHparams(FusedHparams):
     """Settings of `optim_hparams.optim.DecoupledAdamW`."""
 
     optimizer_cls = DecoupledAdamW
@@ -47,7 +68,7 @@ class DecoupledAdamWHparams(OptimizerHparams):
 
 
 @dataclass
-class RAdamHparams(OptimizerHparams):
+class RAdamHparams(FusedHparams):
     """Settings of `optim_hparams.optim.RAdam`."""
 
     optimizer_cls = RAdam
@@ -60,7 +81,7 @@ class RAdamHparams(OptimizerHparams):
 
 
 @dataclass
-class SGDHparams(OptimizerHparams):
+class SGDHparams(FusedHparams):
     """Settings of `optim_hparams.optim.SGD`."""
 
     optimizer_cls = SGD
@@ -73,7 +94,7 @@ class SGDHparams(OptimizerHparams):
 
 
 @dataclass
-class DecoupledSGDWHparams(OptimizerHparams):
+class DecoupledSGDWHparams(FusedHparams):
     """Settings of `optim_hparams.optim.DecoupledSGDW`."""
 
     optimizer_cls = DecoupledSGDW
@@ -86,7 +107,7 @@ class DecoupledSGDWHparams(OptimizerHparams):
 
 
 @dataclass
-class RMSpropHparams(OptimizerHparams):
+class RMSpropHparams(FusedHparams):
     """Settings of `optim_hparams.optim.RMSprop`."""
 
     optimizer_cls = RMSprop
@@ -100,7 +121,7 @@ class RMSpropHparams(OptimizerHparams):
 
 
 @dataclass
-class RMSpropTFHparams(OptimizerHparams):
+class RMSpropTFHparams(FusedHparams):
     """Settings of `optim_hparams.optim.RMSpropTF`."""
 
     optimizer_cls = RMSpropTF
@@ -116,7 +137,7 @@ class RMSpropTFHparams(OptimizerHparams):
 
 
 @dataclass
-class LionHparams(OptimizerHparams):
+class LionHparams(FusedHparams):
     """Settings of `optim_hparams.optim.Lion`."""
 
     optimizer_cls = Lion
@@ -127,7 +148,7 @@ class LionHparams(OptimizerHparams):
 
 
 @dataclass
-class DecoupledLionWHparams(OptimizerHparams):
+class DecoupledLionWHparams(FusedHparams):
     """Settings of `optim_hparams.optim.DecoupledLionW`."""
 
     optimizer_cls = DecoupledLionW
@@ -135,6 +156,106 @@ class DecoupledLionWHparams(OptimizerHparams):
     lr: float = auto(DecoupledLionW, "lr")
     betas: list[float] = auto(DecoupledLionW, "betas")
     weight_decay: float = auto(DecoupledLionW, "weight_decay")
+
+
+@dataclass
+class MuonHparams(FusedHparams):
+    """Settings of `optim_hparams.optim.Muon`."""
+
+    optimizer_cls = Muon
+
+    lr: float = auto(Muon, "lr")
+    weight_decay: float = auto(Muon, "weight_decay")
+    momentum: float = auto(Muon, "momentum")
+    nesterov: bool = auto(Muon, "nesterov")
+    ns_coefficients: list[float] = auto(Muon, "ns_coefficients")
+    eps: float = auto(Muon, "eps")
+    ns_steps: int = auto(Muon, "ns_steps")
+    adjust_lr_fn: Optional[str] = auto(Muon, "adjust_lr_fn")
+    _: KW_ONLY
+    ns_dtype: str = auto(Muon, "ns_dtype")
+    iteration: str = auto(Muon, "iteration")
+    row_beta: Optional[float] = auto(Muon, "row_beta")
+    matrices: Optional[str] = auto(Muon, "matrices")
+    split: Optional[list[int]] = auto(Muon, "split")
+
+
+@dataclass
+class LambHparams(FusedHparams):
+    """Settings of `optim_hparams.optim.Lamb`."""
+
+    optimizer_cls = Lamb
+    _may_be_infinite = ("clamp_value",)
+
+    lr: float = auto(Lamb, "lr")
+    betas: list[float] = auto(Lamb, "betas")
+    eps: float = auto(Lamb, "eps")
+    weight_decay: float = auto(Lamb, "weight_decay")
+    clamp_value: float = auto(Lamb, "clamp_value")
+    adam: bool = auto(Lamb, "adam")
+    debias: bool = auto(Lamb, "debias")
+    _: KW_ONLY
+    always_adapt: bool = auto(Lamb, "always_adapt")
+    trust_clip: bool = auto(Lamb, "trust_clip")
+
+
+@dataclass
+class LARSHparams(FusedHparams):
+    """Settings of `optim_hparams.optim.LARS`."""
+
+    optimizer_cls = LARS
+
+    lr: float = auto(LARS, "lr")
+    momentum: float = auto(LARS, "momentum")
+    dampening: float = auto(LARS, "dampening")
+    weight_decay: float = auto(LARS, "weight_decay")
+    nesterov: bool = auto(LARS, "nesterov")
+    trust_coefficient: float = auto(LARS, "trust_coefficient")
+    eps: float = auto(LARS, "eps")
+
+
+@dataclass
+class AdafactorHparams(FusedHparams):
+    """Settings of `optim_hparams.optim.Adafactor`."""
+
+    optimizer_cls = Adafactor
+
+    lr: float = auto(Adafactor, "lr")
+    beta2_decay: float = auto(Adafactor, "beta2_decay")
+    eps: Optional[list[float]] = described(help_for(Adafactor, "eps"), None)
+    d: float = auto(Adafactor, "d")
+    weight_decay: float = auto(Adafactor, "weight_decay")
+    maximize: bool = described(help_for(Adafactor, "maximize"), False)
+
+
+@dataclass
+class AdafactorHFHparams(FusedHparams):
+    """Settings of `optim_hparams.optim.AdafactorHF`."""
+
+    optimizer_cls = AdafactorHF
+
+    lr: float = auto(AdafactorHF, "lr")
+    eps: list[float] = auto(AdafactorHF, "eps")
+    clip_threshold: float = auto(AdafactorHF, "clip_threshold")
+    decay_rate: float = auto(AdafactorHF, "decay_rate")
+    beta1: Optional[float] = auto(AdafactorHF, "beta1")
+    weight_decay: float = auto(AdafactorHF, "weight_decay")
+    scale_parameter: bool = auto(AdafactorHF, "scale_parameter")
+
+
+@dataclass
+class AdEMAMixHparams(FusedHparams):
+    """Settings of `optim_hparams.optim.AdEMAMix`."""
+
+    optimizer_cls = AdEMAMix
+
+    lr: float = auto(AdEMAMix, "lr")
+    betas: list[float] = auto(AdEMAMix, "betas")
+    alpha: float = auto(AdEMAMix, "alpha")
+    t_alpha: Optional[int] = auto(AdEMAMix, "t_alpha")
+    t_beta3: Optional[int] = auto(AdEMAMix, "t_beta3")
+    eps: float = auto(AdEMAMix, "eps")
+    weight_decay: float = auto(AdEMAMix, "weight_decay")
 
 
 BUILT_IN: dict[str, type[OptimizerHparams]] = {
@@ -148,4 +269,10 @@ BUILT_IN: dict[str, type[OptimizerHparams]] = {
     "rmsprop_tf": RMSpropTFHparams,
     "lion": LionHparams,
     "decoupled_lionw": DecoupledLionWHparams,
+    "muon": MuonHparams,
+    "lamb": LambHparams,
+    "lars": LARSHparams,
+    "adafactor": AdafactorHparams,
+    "adafactor_hf": AdafactorHFHparams,
+    "ademamix": AdEMAMixHparams,
 }

@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import inspect
 import re
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.optim import Optimizer
 
 from .._errors import fold
-from . import catalogue
-from .optimizer import OptimizerHparams
+from ..optim import FusedOptimizer
+from . import other_libraries
+from .optimizer import FusedHparams, OptimizerHparams
 from .optimizers import BUILT_IN
 from .registry import Registry, RegistryError
 from .signature import fields_of
@@ -34,10 +35,9 @@ class OptimizerRegistry(Registry[OptimizerHparams]):
         self._broken: dict[str, str] = {}
         for key, hparams_class in BUILT_IN.items():
             self._add_class(key, hparams_class, "optim_hparams")
-        for name in catalogue.TORCH:
-            if hasattr(torch.optim, name):
-                self._add_lazy(name, "torch.optim", "torch")
-        for name in catalogue.TORCH_OPTIMIZER:
+        for name in other_libraries.TORCH:
+            self._add_lazy(name, "torch.optim", "torch")
+        for name in other_libraries.TORCH_OPTIMIZER:
             self._add_lazy(name, "torch_optimizer", "torch-optimizer")
 
     def __iter__(self) -> Iterator[str]:
@@ -53,10 +53,8 @@ class OptimizerRegistry(Registry[OptimizerHparams]):
         return (key for key in keys if key not in self._broken)
 
     def _key(self, name: str) -> str:
-        if name not in self and fold(name) in catalogue.LEFT_OUT:
-            raise RegistryError(f"{name} is not offered: {catalogue.LEFT_OUT[fold(name)]}")
-        if name not in self and fold(name) in map(fold, catalogue.TORCH):
-            raise RegistryError(f"{name} comes from torch, and torch {torch.__version__} does not have it yet")
+        if name not in self and fold(name) in other_libraries.LEFT_OUT:
+            raise RegistryError(f"{name} is not offered: {other_libraries.LEFT_OUT[fold(name)]}")
         return super()._key(name)
 
     def _known(self) -> dict[str, str]:
@@ -122,9 +120,9 @@ def _as_hparams(key: str, cls: Any) -> type[OptimizerHparams]:
         "__doc__": f"Settings of `{cls.__module__}.{cls.__name__}`.",
         "__reduce__": lambda self: (_unpickle, (key, self._values())),  # the class has no module to be found in
     }
-    return dataclasses.make_dataclass(
-        f"{cls.__name__}Hparams", fields_of(cls), bases=(OptimizerHparams,), namespace=namespace
-    )
+    takes_options = any(own.kind == own.VAR_KEYWORD for own in inspect.signature(cls).parameters.values())
+    base = FusedHparams if issubclass(cls, FusedOptimizer) and takes_options else OptimizerHparams
+    return dataclasses.make_dataclass(f"{cls.__name__}Hparams", fields_of(cls), bases=(base,), namespace=namespace)
 
 
 def _unpickle(key: str, values: dict[str, Any]) -> OptimizerHparams:

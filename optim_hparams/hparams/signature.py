@@ -42,10 +42,14 @@ def _parse_arguments(docstring: str) -> dict[str, str]:
     return {param.arg_name: " ".join((param.description or "").split()) for param in params}
 
 
+def help_for(optimizer_class: type, name: str) -> str:
+    # yahp hands help to argparse, which reads % as a format.
+    return (_help(optimizer_class).get(name) or name).replace("%", " percent")
+
+
 def auto(optimizer_class: type, name: str) -> Any:
     """A dataclass field with the default and help of that argument of `optimizer_class`."""
-    # yahp hands help to argparse, which reads % as a format.
-    doc = (_help(optimizer_class).get(name) or name).replace("%", " percent")
+    doc = help_for(optimizer_class, name)
     field = yahp.auto(optimizer_class, name, doc=doc)
     return described(doc, field.default, example=_EXAMPLE_LR if name == "lr" else dataclasses.MISSING)
 

@@ -1,17 +1,25 @@
 """The optimizers. They are ordinary `torch.optim.Optimizer`s and need no hparams."""
 
-from ..backends.selection import BackendError
+from ..backends.choice import BackendError
+from ..step.skipping import NonFiniteGradientError
+from .adafactor import Adafactor, AdafactorHF
 from .adam import Adam, AdamW, DecoupledAdamW, RAdam
+from .ademamix import AdEMAMix
 from .check import check_backends
 from .clip import Clip
 from .fused import FusedOptimizer
+from .lamb import LARS, Lamb
 from .lion import DecoupledLionW, Lion
+from .muon import Muon
 from .rmsprop import RMSprop, RMSpropTF
 from .sgd import SGD, DecoupledSGDW
-from .skipping import NonFiniteGradientError
 
 __all__ = [
+    "LARS",
     "SGD",
+    "AdEMAMix",
+    "Adafactor",
+    "AdafactorHF",
     "Adam",
     "AdamW",
     "BackendError",
@@ -20,7 +28,9 @@ __all__ = [
     "DecoupledLionW",
     "DecoupledSGDW",
     "FusedOptimizer",
+    "Lamb",
     "Lion",
+    "Muon",
     "NonFiniteGradientError",
     "RAdam",
     "RMSprop",

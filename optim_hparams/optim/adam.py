@@ -1,7 +1,25 @@
-"""Adam and its relatives. The equations are in docs/optimizers.md."""
+"""Adam and its relatives.
+
+With `g` the gradient and `t` the step, all of them keep two moving averages:
+
+    m = β1 m + (1 - β1) g            m̂ = m / (1 - β1^t)
+    v = β2 v + (1 - β2) g²           v̂ = v / (1 - β2^t)
+
+Adam (Kingma and Ba, 2015, arXiv:1412.6980) subtracts `lr m̂ / (√v̂ + eps)`. AMSGrad (Reddi et al., 2018,
+arXiv:1904.09237) takes the largest `v` so far. AdamW (Loshchilov and Hutter, 2019, arXiv:1711.05101) differs only in
+how it decays the weights.
+
+RAdam (Liu et al., 2020, arXiv:1908.03265) uses `v` only once enough samples bound its variance:
+
+    n∞ = 2 / (1 - β2) - 1            n = n∞ - 2t β2^t / (1 - β2^t)
+    r² = (n - 4)(n - 2) n∞ / ((n∞ - 4)(n∞ - 2) n)
+
+It subtracts `lr m̂` while `n ≤ 5`, and `lr r m̂ √(1 - β2^t) / (√v + eps)` from then on.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +27,64 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..rules.adam import ADAM
-from ..rules.radam import RADAM
-from .decay import DECOUPLED, L2, SCALED
+from ..compiler.decay import DECOUPLED, L2, SCALED
+from ..rules import Rule, Value, maximum, sqrt, where
+from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import TorchOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+def update_moments(grad: Value, state: Any, c: Any) -> None:
+    state.exp_avg = c.beta1 * state.exp_avg + (1 - c.beta1) * grad
+    state.exp_avg_sq = c.beta2 * state.exp_avg_sq + (1 - c.beta2) * grad * grad
+
+
+def _adam_coefficients(group: Group, step: int) -> Coefficients:
+    beta1, beta2 = group["betas"]
+    # The second moment's bias correction moves into the step size and eps, which saves a multiplication.
+    correction = math.sqrt(1 - beta2**step)
+    return {
+        "beta1": beta1,
+        "beta2": beta2,
+        "eps": group["eps"] * correction,
+        "step_size": group["lr"] * correction / (1 - beta1**step),
+        "amsgrad": bool(group["amsgrad"]),
+    }
+
+
+def _adam_direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
+    update_moments(grad, state, c)
+    square = state.exp_avg_sq
+    if c.amsgrad:
+        square = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, square)
+    return c.step_size * state.exp_avg / (sqrt(square) + c.eps)
+
+
+def _radam_coefficients(group: Group, step: int) -> Coefficients:
+    beta1, beta2 = group["betas"]
+    correction = 1 - beta2**step
+    limit = 2 / (1 - beta2) - 1
+    samples = limit - 2 * step * beta2**step / correction
+    step_size = group["lr"] / (1 - beta1**step)
+    rectified = samples > 5
+    if rectified:
+        variance = (samples - 4) * (samples - 2) * limit / ((limit - 4) * (limit - 2) * samples)
+        step_size *= math.sqrt(variance * correction)
+    # A number rather than a switch, so that both phases share one kernel.
+    return {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "step_size": step_size, "rectified": float(rectified)}
+
+
+def _radam_direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
+    update_moments(grad, state, c)
+    return c.step_size * where(c.rectified, state.exp_avg / (sqrt(state.exp_avg_sq) + c.eps), state.exp_avg)
+
+
+MOMENTS = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
+ADAM = Rule("adam", {**MOMENTS, "max_exp_avg_sq": 0.0}, _adam_coefficients, direction=_adam_direction)
+RADAM = Rule("radam", MOMENTS, _radam_coefficients, direction=_radam_direction)
 
 
 def _style_by_switch(group: Mapping[str, Any]) -> str:
@@ -86,7 +154,8 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         **options: Unpack[TorchOptions],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, {**defaults, "amsgrad": amsgrad}, **options)
+        # Code that is written for torch's AdamW may look for the last key.
+        super().__init__(params, {**defaults, "amsgrad": amsgrad, "decoupled_weight_decay": True}, **options)
 
 
 class DecoupledAdamW(FusedOptimizer, torch.optim.AdamW):

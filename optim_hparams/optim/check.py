@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.selection import triton_is_interpreted
+from ..backends.choice import triton_is_interpreted
 from .fused import FusedOptimizer
 
 # Around the widths of vectors, blocks and chunks.
-_SHAPES = ((), (0,), (7,), (64,), (5, 13), (1025,), (4099,))
+_SHAPES = ((), (0,), (7,), (64,), (5, 13), (1025,), (4099,), (3, 20, 70))
 _STEPS = 7
 _TOLERANCE = 1e-5
 
@@ -58,11 +59,13 @@ def _train(make: Callable[..., FusedOptimizer], backend: str, device: str, argum
     def random(shape: Sequence[int]) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
-    params = [random(shape) for shape in _SHAPES]
+    # An optimizer that takes only matrices gets each shape as one.
+    refuses = getattr(make, "_shape_problem", lambda group, shape: None)({"matrices": "stack", "split": None}, ())
+    params = [random((5, math.prod(shape) // 5 + 1) if refuses else shape) for shape in _SHAPES]
     optimizer = make(params, backend=backend, **arguments)
     for _ in range(_STEPS):
         for param in params:
             param.grad = random(param.shape)
         optimizer.step()
-    states = [value for param in params for value in optimizer.state[param].values()]
+    states = [value for param in params for value in optimizer.state[param].values() if value.is_floating_point()]
     return torch.cat([tensor.cpu().double().flatten() for tensor in (*params, *states)])

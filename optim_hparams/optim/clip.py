@@ -1,23 +1,20 @@
-"""What to clip, and the one kind of clipping that is not fused."""
+"""What to clip."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from glob import has_magic
+from operator import is_
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._errors import ConfigError, choose, nearest, under
-from ..backends.torch_ops.norms import WITHOUT_FLOAT64
-from .settings import number
+from .._numbers import number
 
 CLIP_TYPES = ("norm", "per_param", "value", "adaptive")
-
-# From Brock et al. (2021). The first lets a unit that starts at zero move at all.
-_LEAST_WEIGHT_NORM, _LEAST_GRAD_NORM = 1e-3, 1e-6
 
 
 @dataclass(frozen=True)
@@ -51,31 +48,49 @@ def as_clip(clip: Clip | float | None) -> Clip | None:
     return Clip("norm", number("clip", clip))
 
 
-def excluded_ids(clip: Clip, groups: Sequence[dict[str, Any]]) -> frozenset[int]:
-    """The `id` of each parameter that `clip` leaves out."""
+class Clipping:
+    """An optimizer's `Clip`, and the parameters that it leaves out as the groups change.
+
+    It is an object of its own so that an assignment through Lightning's proxy of the optimizer reaches it.
+    """
+
+    def __init__(self) -> None:
+        self.clip: Clip | None = None
+        self._params: list[Tensor] = []
+        self._excluded: frozenset[int] = frozenset()
+
+    def assign(self, clip: Clip | None, groups: Sequence[dict[str, Any]]) -> None:
+        params = _params_of(groups) if clip and clip.exclude else []
+        self._excluded = _excluded_ids(clip, groups) if clip and clip.exclude else frozenset()
+        self.clip, self._params = clip, params
+
+    def excluded(self, groups: Sequence[dict[str, Any]]) -> frozenset[int]:
+        """The `id` of each parameter that is left out. One that replaces another in its group takes over its part."""
+        if self.clip is None or not self.clip.exclude:
+            return frozenset()
+        params = _params_of(groups)
+        if len(params) != len(self._params) or not all(map(is_, params, self._params)):
+            before, now = set(map(id, self._params)), set(map(id, params))
+            heirs = {id(old): new for old, new in zip(self._params, params) if id(new) not in before}
+            items = (x if isinstance(x, str) or id(x) in now else heirs.get(id(x)) for x in self.clip.exclude)
+            self.assign(Clip(self.clip.type, self.clip.threshold, [x for x in items if x is not None]), groups)
+        return self._excluded
+
+
+def _params_of(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
+    return [param for group in groups for param in group["params"]]
+
+
+def _excluded_ids(clip: Clip, groups: Sequence[dict[str, Any]]) -> frozenset[int]:
     excluded = {id(item) for item in clip.exclude if isinstance(item, Tensor)}
-    if excluded and not excluded <= {id(param) for group in groups for param in group["params"]}:
+    if not excluded <= set(map(id, _params_of(groups))):
         raise ConfigError("it holds a tensor that is not a parameter of this optimizer", ["clip", "exclude"])
     named = {name: param for group in groups for name, param in zip(group.get("param_names", ()), group["params"])}
     for glob in (item for item in clip.exclude if isinstance(item, str)):
-        matched = {id(param) for name, param in named.items() if fnmatchcase(name, glob)}
+        is_a_name = glob in named and not has_magic(glob)  # a recipe lists names, perhaps thousands
+        matched = {id(named[name]) for name in ([glob] if is_a_name else named) if is_a_name or fnmatchcase(name, glob)}
         if not matched:
             hint = f"the nearest is {nearest(glob, named, 0.0)!r}" if named else "pass named parameters"
             raise ConfigError(f"{glob!r} matches no parameter's name; {hint}", ["clip", "exclude"])
         excluded |= matched
     return frozenset(excluded)
-
-
-def clip_adaptively(param: Tensor, grad: Tensor, threshold: float) -> Tensor:
-    """A clipped copy of `grad`. A unit is a slice along the first dimension, or the whole of a vector."""
-    if grad.is_sparse:
-        return clip_adaptively(param, grad.to_dense(), threshold).to_sparse(grad.sparse_dim())
-    wide = torch.float32 if param.device.type in WITHOUT_FLOAT64 else torch.float64  # large squares overflow fp32
-
-    def unit_norms(tensor: Tensor) -> Tensor:
-        dims = tuple(range(1 if tensor.ndim > 1 else 0, tensor.ndim))
-        return tensor.abs().to(wide).square().sum(dims, keepdim=True).sqrt()
-
-    allowed = threshold * unit_norms(param).clamp(min=_LEAST_WEIGHT_NORM)
-    factor = (allowed / unit_norms(grad).clamp(min=_LEAST_GRAD_NORM)).clamp(max=1.0)
-    return (grad * factor).to(grad.dtype)

@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import ConfigError
+from ..checkpoint.loading import FORMAT_VERSION, Restorer
+from ..checkpoint.saving import joined_checkpoint
+from ..checkpoint.unfused import UnfusedRestorer
+from ..step.jobs import Part
+from ..step.naming import placeholder_names
+from ..step.unfused import UnfusedPart
 from .base import ClippingOptimizer, copyable_attributes
-from .checkpoint import FORMAT_VERSION, Restorer
 from .clip import Clip
-from .foreign import ForeignRestorer, foreign_jobs
 from .fused import FusedOptimizer
-from .job import Policy, Work
-from .naming import placeholder_names
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -26,8 +28,12 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
+def _tag_of(optimizer: Optimizer) -> str:
+    return optimizer.rule.name if isinstance(optimizer, FusedOptimizer) else type(optimizer).__name__
+
+
 class Combined(ClippingOptimizer):
-    """Its groups and state are its members' own.
+    """Its groups and state are its members' own, and it offers their public methods, such as `train` and `eval`.
 
     Args:
         members: Optimizers over different parameters. The first takes groups that are added later.
@@ -50,18 +56,29 @@ class Combined(ClippingOptimizer):
         # Optimizer.__init__ would make groups of its own; this sets up only the hooks.
         Optimizer.__setstate__(self, {"defaults": shared})
         self._members, self._fuse = list(members), fuse
-        self._after_load()
+        self._groups = [group for member in members for group in member.param_groups]
+        self._hand_out()
         self._start(clip, nonfinite)
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
+        """A lone member may be used directly too, so its list is shared."""
+        return self._members[0].param_groups if len(self._members) == 1 else self._groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._groups = groups
         if len(self._members) == 1:
-            return self._members[0].param_groups
-        return [group for member in self._members for group in member.param_groups]
+            self._members[0].param_groups = groups
 
     @property
-    def state(self) -> defaultdict[Tensor, Any]:  # type: ignore[override]
+    def state(self) -> defaultdict[Tensor, Any]:
         return self._members[0].state
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        for member in self._members:
+            member.state = state
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         params = param_group["params"]
@@ -72,37 +89,69 @@ class Combined(ClippingOptimizer):
             raise ValueError("some parameters appear in more than one parameter group")
         if "param_names" in self.param_groups[0] and not any(isinstance(item, tuple) for item in params):
             group.setdefault("param_names", placeholder_names(len(self.param_groups), len(params)))
+        self._hand_out()
         self._members[0].add_param_group(group)
-        self._after_load()
+        if len(self._members) > 1:
+            self._groups.append(self._members[0].param_groups[-1])
+        self._hand_out()
 
-    def _prepare(self, work: Work, policy: Policy, threshold: float) -> None:
-        fused = [member for member in self._members if self._fuse and isinstance(member, FusedOptimizer)]
-        # The others go first: they check their input only as they step, and may yet refuse.
-        work.jobs += foreign_jobs([member for member in self._members if member not in fused], policy, threshold)
-        for member in fused:
-            member._prepare(work, policy, threshold)
+    def _hand_out(self) -> list[Optimizer]:
+        """Bring the members up to date with edits of `param_groups`, tag their groups and pool their state."""
+        members, groups = self._members, self.param_groups
+        if len(members) > 1:
+            owners = {id(group): member for member in members for group in member.param_groups}
+            if owners.keys() != set(map(id, groups)):
+                self._share_out(groups, owners)
+        for member in members:
+            if member.state is not self.state:  # its own load_state_dict makes a new one
+                self.state.update(member.state)
+                member.state = self.state
+            for group in () if isinstance(member, FusedOptimizer) else member.param_groups:
+                if "rule" not in group:
+                    tags = {"rule": _tag_of(member), "format_version": FORMAT_VERSION, "skipped_steps": 0}
+                    group.update({**member.defaults, **tags, **group})
+        return members
+
+    def _share_out(self, groups: list[dict[str, Any]], owners: dict[int, Optimizer]) -> None:
+        """A new dict goes to the member that had its parameters, or else to the one that it is tagged for."""
+        had = {id(param): member for member in self._members for g in member.param_groups for param in g["params"]}
+        tagged = {_tag_of(member): member for member in reversed(self._members)}
+        for group in groups:
+            candidates = (had[id(param)] for param in group["params"] if id(param) in had)
+            owners.setdefault(id(group), next(candidates, tagged.get(group.get("rule", ""), self._members[0])))
+        for member in self._members:
+            member.param_groups = [group for group in groups if owners[id(group)] is member]
+
+    def _parts(self) -> list[Part]:
+        parts: list[Part] = []
+        for member in self._hand_out():
+            parts += member._parts() if self._fuse and isinstance(member, FusedOptimizer) else [UnfusedPart(member)]
+        return parts
 
     def _restorers(self) -> list[Restorer]:
-        self._after_load()
-        own = (m._restorers() if isinstance(m, ClippingOptimizer) else [ForeignRestorer(m)] for m in self._members)
-        return [restorer for restorers in own for restorer in restorers]
+        restorers: list[Restorer] = []
+        for number, member in enumerate(self._hand_out()):
+            is_ours = isinstance(member, ClippingOptimizer)
+            restorers += member._restorers() if is_ours else [UnfusedRestorer(member, number)]  # type: ignore[attr-defined]
+        return restorers
+
+    def _checkpoint(self) -> dict[str, Any]:
+        return joined_checkpoint(self._hand_out(), self.param_groups)
+
+    def __getattr__(self, name: str) -> Any:
+        members = () if name.startswith("_") else self._members
+        methods = [method for member in members if callable(method := getattr(member, name, None))]
+        if not methods:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return methods[0] if len(methods) == 1 else lambda *args, **kwargs: [m(*args, **kwargs) for m in methods]
 
     def __getstate__(self) -> dict[str, Any]:
         # torch copies only an optimizer's defaults, groups and state, but some classes keep settings elsewhere.
-        return {**super().__getstate__(), "attributes": list(map(copyable_attributes, self._members))}
+        return {**super().__getstate__(), "attributes": list(map(copyable_attributes, self._hand_out()))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: value for key, value in state.items() if key != "attributes"})
+        groups = [group for member in state["_members"] for group in member.param_groups]  # 0.1.0 kept no list
+        super().__setstate__({"_groups": groups, **{key: value for key, value in state.items() if key != "attributes"}})
         for member, attributes in zip(self._members, state["attributes"]):
-            vars(member).update({**attributes, **vars(member)})
-
-    def _after_load(self) -> None:
-        """Tag the groups and pool the state, both of which a member's own load replaces."""
-        for member in self._members:
-            for group in member.param_groups:
-                group.setdefault("rule", type(member).__name__)
-                group.setdefault("format_version", FORMAT_VERSION)
-                group.setdefault("skipped_steps", 0)
-            if member.state is not self.state:
-                self.state.update(member.state)
-                member.state = self.state
+            if not isinstance(member, ClippingOptimizer):
+                vars(member).update({**attributes, **vars(member)})

@@ -1,4 +1,4 @@
-"""The three styles of weight decay."""
+"""Warnings about fully decoupled weight decay. The styles themselves are in `compiler.decay`."""
 
 from __future__ import annotations
 
@@ -6,26 +6,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-L2, SCALED, DECOUPLED = STYLES = ("l2", "scaled", "decoupled")
-DESCRIPTIONS = {L2: "L2 decay", SCALED: "decay scaled by lr", DECOUPLED: "fully decoupled decay"}
+from ..compiler.decay import lr_ratio
 
 _SUSPICIOUS_DECAY = 1e-3
 _ROUNDING_SLACK = 1e-6  # an fp32 tensor lr is this far from the number it was made from
-
-
-def lr_ratio(group: Mapping[str, Any]) -> float:
-    """How far the schedule has the lr from its base, which is what fully decoupled decay follows."""
-    base = float(group.get("max_lr", group["decay_lr"]))  # OneCycleLR sets max_lr
-    lr = float(group["lr"])
-    return lr / base if base else float(lr != 0)
-
-
-def decay_terms(style: str, settings: Mapping[str, Any]) -> tuple[float, float]:
-    """`(l2, shrink)` for `grad += l2 * param` and `param *= shrink`."""
-    decay = settings.get("weight_decay", 0.0)
-    if style == L2:
-        return decay, 1.0
-    return 0.0, 1 - decay * (settings["lr"] if style == SCALED else lr_ratio(settings))
 
 
 class DecayAdvisor:

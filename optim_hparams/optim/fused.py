@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-import math
+import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from operator import is_
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
@@ -13,17 +15,21 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from .._errors import ConfigError, brief, nearest, unknown
+from .._numbers import SHARE, number, plain
+from ..checkpoint.fused import FusedRestorer, Upstream
+from ..checkpoint.loading import FORMAT_VERSION, Restorer
+from ..checkpoint.saving import fused_checkpoint
+from ..compiler.decay import DECOUPLED, L2, STYLES
 from ..rules import Rule
+from ..step.binding import Binding, Method, outline_of
+from ..step.gather import FusedPart
+from ..step.jobs import Part
+from ..step.naming import placeholder_names, split_named
+from ..step.sharding import is_built_inside_zero
 from .base import ClippingOptimizer
-from .checkpoint import FORMAT_VERSION, Restorer
-from .decay import DECOUPLED, L2, STYLES, DecayAdvisor
-from .job import Policy, Work
-from .layout import Layout, build_layout
-from .naming import placeholder_names, split_named
-from .options import DEFAULTS, HINTS, OPTIMIZER_WIDE, TorchOptions, read_option
-from .restore import FusedRestorer
-from .settings import Checker, number, plain
-from .sharding import built_inside_zero
+from .decay import DecayAdvisor
+from .options import ADD_ONS, DEFAULTS, HINTS, OPTIMIZER_WIDE, TorchOptions, read_option
+from .settings import Checker, Ranges
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,7 +42,7 @@ _BOOKKEEPING = ("params", "param_names", "lr_mult", "decay_lr", "initial_lr", "m
 
 
 class FusedOptimizer(ClippingOptimizer):
-    """An optimizer that runs `rule` as one kernel over all its tensors.
+    """An optimizer that runs `rule` as a kernel over all its tensors.
 
     A subclass sets `rule` and `decay_style`, and passes its hyperparameters to `__init__` as `defaults`.
 
@@ -47,18 +53,26 @@ class FusedOptimizer(ClippingOptimizer):
         nonfinite: `skip`, `raise` or `propagate`; `auto` skips when clipping and propagates otherwise.
         backend: `cpu`, `triton` or `torch`; `auto` takes the device's kernel, and `torch` where that cannot serve.
         rounding: `nearest`, `stochastic` or `kahan`, for bf16 and fp16 weights.
-        state_dtype: `fp32` or `bf16`; `auto` is the parameter's dtype, and fp32 for 16-bit parameters.
+        state_dtype: `fp32`, `bf16` or `8bit`; `auto` is the parameter's dtype, and fp32 for 16-bit parameters.
         maximize: Ascend instead of descending.
+        cautious: Update only the elements where the step agrees in sign with the gradient.
+        cautious_decay: Decay only the weights that the step moves towards 0 anyway.
+        ema_decay: If set, keep a moving average of the weights with this decay rate.
     """
 
     rule: ClassVar[Rule]
     decay_style: ClassVar[str] = L2
-    _limits: ClassVar[Mapping[str, float]] = {}  # settings that must lie between 0 and this
+    _ranges: ClassVar[Ranges] = {}  # besides those of lr, weight_decay, eps and betas
     _takes_sparse_gradients: ClassVar[bool] = False
     _is_adaptive: ClassVar[bool] = True  # whether the step is not proportional to the gradient
+    _needs_more_than_8_bits: ClassVar[Mapping[str, str]] = {}  # switches, each with the reason
+    _upstream: ClassVar[Upstream] = Upstream()
 
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Unpack[TorchOptions]) -> None:
-        given: dict[str, Any] = {"maximize": False, "clip": None, **HINTS, **DEFAULTS}
+        # A subclass may have a setting of its own under an add-on's name. It then keeps its own meaning.
+        self._add_ons = [name for name in ADD_ONS if name not in defaults]
+        in_groups = {"maximize": False, **HINTS, **{name: ADD_ONS[name] for name in self._add_ons}}
+        given: dict[str, Any] = {"clip": None, **in_groups, **DEFAULTS}
         for name in options.keys() - given.keys():
             raise TypeError(f"{type(self).__name__}: {unknown('argument', name, [*defaults, *given])}")
         given.update(options)
@@ -66,9 +80,12 @@ class FusedOptimizer(ClippingOptimizer):
             raise TypeError(f"{type(self).__name__}: {unknown('decay_style', self.decay_style, STYLES)}")
         self._options = {name: read_option(name, given[name]) for name in DEFAULTS}
         self._advisor = DecayAdvisor()
-        self._layout: Layout | None = None
-        defaults = self._normalised({**defaults, **{name: given[name] for name in ("maximize", *HINTS)}})
-        Optimizer.__init__(self, params, defaults)  # not the namesake's, whose checks and keys vary by version
+        self._binding: Binding | None = None
+        if given["fused"]:  # as torch's fused optimizers, take a GradScaler's scale inside the step
+            self._step_supports_amp_scaling = True
+        defaults = self._normalised({**defaults, **{name: given[name] for name in in_groups}})
+        # Skip the version of torch.optim.AdamW and its like, whose checks and keys vary with torch's release.
+        Optimizer.__init__(self, params, defaults)
         self._start(given["clip"], given["nonfinite"])
 
     @property
@@ -90,19 +107,7 @@ class FusedOptimizer(ClippingOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a copy of `param_group`. Its tensors need no names even if the other groups' have them."""
-        if not isinstance(param_group, dict) or "params" not in param_group:
-            raise TypeError(f"a parameter group is a dict with the key 'params', got {brief(param_group)}")
-        own = {key: value for key, value in param_group.items() if key != "params"}
-        self._check_keys(own)
-        group = self._normalised({**self.defaults, **{k: v for k, v in own.items() if k not in OPTIMIZER_WIDE}})
-        group.setdefault("decay_lr", float(group["lr"]))
-        group.setdefault("rounding_seed", 0)
-        style = self.decay_style_of(group)
-        group.update(format_version=FORMAT_VERSION, rule=self.rule.name, decay_style=style, skipped_steps=0)
-        group.update(_checked_params(param_group["params"], group.get("param_names")))
-        if style == DECOUPLED:
-            self._advisor.review(group)
-
+        group = self._completed(param_group)
         # torch wants names on every group or on none.
         everything = [*self.param_groups, group]
         unnamed = [(number, other) for number, other in enumerate(everything) if "param_names" not in other]
@@ -116,58 +121,110 @@ class FusedOptimizer(ClippingOptimizer):
                 del other["param_names"]
             raise
 
-    def state_dict(self) -> dict[str, Any]:
-        for group in self.param_groups:
-            group["decay_style"] = self.decay_style_of(group)
-        return super().state_dict()
+    def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A checked copy of a group, with the defaults and our own keys."""
+        if not isinstance(given, dict) or "params" not in given:
+            raise TypeError(f"a parameter group is a dict with the key 'params', got {brief(given)}")
+        own = {key: value for key, value in given.items() if key != "params"}
+        self._check_keys(own)
+        group = self._normalised({**self.defaults, **{k: v for k, v in own.items() if k not in OPTIMIZER_WIDE}})
+        group.setdefault("decay_lr", float(group["lr"]))
+        group.setdefault("rounding_seed", 0)
+        style = self.decay_style_of(group)
+        group.update(format_version=FORMAT_VERSION, rule=self.rule.name, decay_style=style, skipped_steps=0)
+        group.update(_checked_params(given["params"], group.get("param_names")))
+        for index, param in enumerate(group["params"]):
+            if isinstance(param, Tensor) and (problem := self._shape_problem(group, param.shape)):
+                name = repr(group["param_names"][index]) if "param_names" in group else f"{index} of its group"
+                raise ConfigError(f"{type(self).__name__} cannot take parameter {name}: {problem}")
+        if style == DECOUPLED:
+            self._advisor.review(group)
+        return group
 
-    def _prepare(self, work: Work, policy: Policy, threshold: float) -> None:
-        settings = list(map(self._checker().read, self.param_groups))
-        if self.decay_style == DECOUPLED:
-            for group in settings:
-                self._advisor.review(group)
-        jobs = self._layout.jobs(self, settings, policy, threshold) if self._layout else None
-        if self._layout is None or jobs is None:
-            self._layout = None
-            self._layout = build_layout(self, settings, policy, work.undo)
-            jobs = self._layout.jobs(self, settings, policy, threshold)
-            if jobs is None:
-                raise RuntimeError(f"rule {self.rule.name!r} gave different switches for the same group and step")
-        work.jobs += jobs
-        work.undo += [binding.undo_count for binding in self._layout.bindings]
+    def _groups(self) -> list[dict[str, Any]]:
+        """`param_groups`, once any that were appended or assigned by hand have been completed."""
+        for group in self.param_groups:
+            if "rule" not in group:
+                group.update(self._completed(group))
+        return self.param_groups
+
+    def _method(self) -> Method:
+        kernel = self.backend, self.rounding, self.state_dtype
+        return Method(type(self).__name__, self.rule, *kernel, self._takes_sparse_gradients, self._shape_problem)
+
+    def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """What the step reads of a group."""
+        settings = self._checker().read(group)
+        add_ons = settings["add_ons"] = {name: settings[name] for name in self._add_ons if name in settings}
+        style = settings["decay_style"] = self.decay_style_of(settings)
+        if add_ons.get("ema_decay") is not None:
+            add_ons["ema_decay"] = number("ema_decay", add_ons["ema_decay"], SHARE)
+        if style == L2 and add_ons.get("cautious_decay"):
+            raise ConfigError(_L2_IS_NOT_CAUTIOUS.format(type(self).__name__), ["cautious_decay"])
+        for switch, reason in self._needs_more_than_8_bits.items() if self.state_dtype == "8bit" else ():
+            if settings[switch]:
+                raise ConfigError(
+                    f"8-bit state cannot be trusted here: {reason}. Use state_dtype bf16 or fp32", [switch]
+                )
+        return settings
+
+    def _parts(self) -> list[Part]:
+        groups, method, binding = self._groups(), self._method(), self._binding
+        settings = list(map(self._settings, groups))
+        for own in settings:
+            if own["decay_style"] == DECOUPLED:
+                self._advisor.review(own)
+        params = chain.from_iterable([group["params"] for group in groups])
+        is_same = binding is not None and (binding.method, binding.outline) == (method, outline_of(groups))
+        if binding is None or not is_same or not all(map(is_, params, binding.param_list)):
+            binding = self._binding = Binding(method, groups)
+        return [FusedPart(binding, settings, self.state)]
 
     def _restorers(self) -> list[Restorer]:
-        return [FusedRestorer(self)]
+        self._groups()
+        return [FusedRestorer(self, self._method(), self._checked_settings, self._upstream)]
 
-    def _steps_in(self, state: Mapping[str, Any]) -> float:
-        """How many steps a parameter has taken. torch's SGD keeps no count, and needs only to know if it began."""
-        if state.get("step") is None:
-            return float(any(state.get(name) is not None for name in self.rule.states))
-        steps = float(state["step"])
-        if not 0 <= steps < math.inf:
-            raise ValueError(f"its step count is {steps}")
-        return steps
+    def _checkpoint(self) -> dict[str, Any]:
+        for group in self._groups():
+            group["decay_style"] = self.decay_style_of(group)
+        return fused_checkpoint(self, {name: ADD_ONS[name] for name in self._add_ons})
+
+    @classmethod
+    def _shape_problem(cls, group: Mapping[str, Any], shape: Sequence[int]) -> str | None:
+        """Why a parameter of this shape cannot be stepped, if it cannot."""
+        return None
 
     @classmethod
     @functools.cache
     def _checker(cls) -> Checker:
-        return Checker(cls, cls._limits)
+        return Checker(cls, cls._ranges)
 
     @classmethod
     def _check_settings(cls, group: Mapping[str, Any]) -> dict[str, Any]:
-        cls._checker().check_switches(group)
+        """The checks that need no instance, so that a dataclass can make them too."""
+        add_ons = [name for name in ADD_ONS if name in group and name not in inspect.signature(cls).parameters]
+        cls._checker().check_switches(group, [name for name in add_ons if name != "ema_decay"])
         for key in group.keys() & {"lr_mult", "decay_lr"}:
             number(key, group[key])
         seed = group.get("rounding_seed", 0)
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise ConfigError(f"expected a whole number from 0 to 2**63 - 1, got {brief(seed)}", ["rounding_seed"])
-        return cls._checker().read(group)
+        settings = cls._checker().read(group)
+        if "ema_decay" in add_ons and group["ema_decay"] is not None:
+            settings["ema_decay"] = number("ema_decay", group["ema_decay"], SHARE)
+        if "cautious_decay" in add_ons and group["cautious_decay"] and cls.decay_style_of(settings) == L2:
+            raise ConfigError(_L2_IS_NOT_CAUTIOUS.format(cls.__name__), ["cautious_decay"])
+        return settings
+
+    def _checked_settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        return self._settings(self._check_settings(group))
 
     def _normalised(self, group: dict[str, Any]) -> dict[str, Any]:
         for name, reason in _CANNOT_HONOUR.items():
             if group[name]:
                 raise ConfigError(f"not supported: {reason}", [name])
         checked = self._check_settings(plain(group))
+        self._settings(checked)
         # A tensor lr stays that very tensor, which its owner may fill with new values.
         return {**checked, "lr": group["lr"]} if isinstance(group["lr"], Tensor) else checked
 
@@ -176,14 +233,24 @@ class FusedOptimizer(ClippingOptimizer):
         for key in group:
             if key in OPTIMIZER_WIDE:
                 # ZeroRedundancyOptimizer copies its arguments into the groups that it passes on.
-                if not built_inside_zero():
+                if not is_built_inside_zero():
                     raise ConfigError("it applies to the whole optimizer: pass it to the constructor", [key])
             elif key not in self.defaults and key not in _BOOKKEEPING and (meant := nearest(key, self.defaults, 0.8)):
                 warnings.warn(f"the group key {key!r} has no effect; did you mean {meant!r}?", stacklevel=4)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._layout = None
+        self._binding = None
+        if not hasattr(self, "_add_ons"):  # pickled by 0.1.0
+            self._add_ons = [name for name in ADD_ONS if name not in self.defaults]
+            for settings in (self.defaults, *self.param_groups):
+                settings.update({name: ADD_ONS[name] for name in self._add_ons if name not in settings})
+
+
+_L2_IS_NOT_CAUTIOUS = (
+    "{}'s L2 decay is added to the gradient, so it cannot be left out where the step disagrees with it. "
+    "Use an optimizer with scaled or decoupled decay, such as adamw"
+)
 
 
 def _checked_params(params: Any, names: list[str] | None) -> dict[str, Any]:

@@ -1,18 +1,32 @@
-"""Lion, built from nothing but the public way to write a rule."""
+"""Lion (Chen et al., 2023, arXiv:2302.06675), which moves every element by exactly lr.
+
+It subtracts `lr sign(β1 m + (1 - β1) g)`, and then sets `m = β2 m + (1 - β2) g`.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..rules.lion import LION
+from ..rules import Rule, Value, sign
+from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import TorchOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+def _coefficients(group: Group, step: int) -> Coefficients:
+    return {"lr": group["lr"], "beta1": group["betas"][0], "beta2": group["betas"][1]}
+
+
+def _direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
+    heading = sign(c.beta1 * state.exp_avg + (1 - c.beta1) * grad)
+    state.exp_avg = c.beta2 * state.exp_avg + (1 - c.beta2) * grad
+    return c.lr * heading
 
 
 class Lion(FusedOptimizer):
@@ -25,7 +39,7 @@ class Lion(FusedOptimizer):
         weight_decay: Each step multiplies the weights by 1 - lr * weight_decay.
     """
 
-    rule = LION
+    rule = Rule("lion", {"exp_avg": 0.0}, _coefficients, direction=_direction)
     decay_style = "scaled"
 
     def __init__(

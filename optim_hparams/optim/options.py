@@ -7,18 +7,20 @@ from typing import TypedDict
 import torch
 
 from .._errors import ConfigError, choose, fold, under
-from ..backends.selection import BACKENDS
+from ..backends.choice import BACKENDS
 from .clip import Clip
 
 CHOICES = {
     "backend": BACKENDS,
     "rounding": ("nearest", "stochastic", "kahan"),
-    "state_dtype": ("auto", "fp32", "bf16"),
+    "state_dtype": ("auto", "fp32", "bf16", "8bit"),
     "nonfinite": ("auto", "skip", "raise", "propagate"),
 }
 DEFAULTS = {name: choices[0] for name, choices in CHOICES.items()}
 OPTIMIZER_WIDE = ("clip", *CHOICES)
-STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+# Settings of each group, like lr, with the values that leave them off.
+ADD_ONS = {"cautious": False, "cautious_decay": False, "ema_decay": None}
 
 # torch's arguments that choose an implementation. They are kept in the groups, where torch expects them.
 HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
@@ -33,6 +35,9 @@ class Options(TypedDict, total=False):
     rounding: str
     state_dtype: str | torch.dtype | None
     fused: bool | None
+    cautious: bool
+    cautious_decay: bool
+    ema_decay: float | None
 
 
 class TorchOptions(Options, total=False):
@@ -49,5 +54,5 @@ def read_option(name: str, value: object) -> str:
             spelt = fold(value).removeprefix("torch.")
             value = _DTYPE_NAMES.get(spelt, spelt)
             if value == "fp16":
-                raise ConfigError("fp16 state underflows: squares of small gradients become 0. Use bf16 or fp32")
+                raise ConfigError("fp16 state underflows: squares of small gradients become 0. Use bf16, 8bit or fp32")
         return choose(name, value, CHOICES[name])

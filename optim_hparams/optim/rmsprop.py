@@ -1,4 +1,14 @@
-"""RMSprop, as torch and as TensorFlow 1 define it."""
+"""RMSprop (Tieleman and Hinton, 2012), as torch and as TensorFlow 1 define it.
+
+    v = alpha v + (1 - alpha) g²
+    b = momentum b + g / (√v + eps)
+
+It subtracts `lr b`. The centered form (Graves, 2013, arXiv:1308.0850) also averages `a = alpha a + (1 - alpha) g`, and
+takes `max(v - a², 0)` for `v`.
+
+In TensorFlow's, `v` starts at 1 and the divisor is `√(v + eps)`. With `lr_in_momentum`, lr multiplies what enters `b`
+instead of what leaves it.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +19,65 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..rules.rmsprop import RMSPROP
-from ..rules.rmsprop_tf import RMSPROP_TF
-from .decay import L2, SCALED
+from .._numbers import NOT_NEGATIVE, SHARE
+from ..compiler.decay import L2, SCALED
+from ..rules import Rule, Value, maximum, sqrt
+from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import Options, TorchOptions
-from .settings import UNBOUNDED
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_LIMITS = {"alpha": 1.0, "momentum": UNBOUNDED}
+
+def _coefficients(group: Group, step: int) -> Coefficients:
+    return {
+        "lr": group["lr"],
+        "alpha": group["alpha"],
+        "eps": group["eps"],
+        "momentum": group["momentum"],
+        "has_momentum": group["momentum"] != 0,
+        "centered": bool(group["centered"]),
+    }
 
 
-class RMSprop(FusedOptimizer, torch.optim.RMSprop):
+def _tf_coefficients(group: Group, step: int) -> Coefficients:
+    return {**_coefficients(group, step), "lr_in_momentum": bool(group["lr_in_momentum"])}
+
+
+def _variance(grad: Value, state: Any, c: Any) -> Value:
+    state.square_avg = c.alpha * state.square_avg + (1 - c.alpha) * grad * grad
+    if not c.centered:
+        return state.square_avg
+    state.grad_avg = c.alpha * state.grad_avg + (1 - c.alpha) * grad
+    # Rounding can take the difference below 0, where the root would be NaN.
+    return maximum(state.square_avg - state.grad_avg * state.grad_avg, 0.0)
+
+
+def _with_momentum(step: Value, state: Any, c: Any) -> Value:
+    if c.has_momentum:
+        step = state.momentum_buffer = c.momentum * state.momentum_buffer + step
+    return step
+
+
+def _direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
+    return c.lr * _with_momentum(grad / (sqrt(_variance(grad, state, c)) + c.eps), state, c)
+
+
+def _tf_direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
+    step = grad / sqrt(_variance(grad, state, c) + c.eps)
+    return _with_momentum(c.lr * step, state, c) if c.lr_in_momentum else c.lr * _with_momentum(step, state, c)
+
+
+_STATES = {"square_avg": 0.0, "momentum_buffer": 0.0, "grad_avg": 0.0}
+
+
+class _RMSpropBase(FusedOptimizer, torch.optim.RMSprop):
+    _ranges: ClassVar = {"alpha": SHARE, "momentum": NOT_NEGATIVE}
+    _needs_more_than_8_bits: ClassVar = {"centered": "it divides by the difference of two nearly equal averages"}
+
+
+class RMSprop(_RMSpropBase):
     """RMSprop, with L2 weight decay.
 
     Args:
@@ -35,8 +90,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         centered: Divide by the gradient's standard deviation instead of its root mean square.
     """
 
-    rule = RMSPROP
-    _limits: ClassVar = _LIMITS
+    rule = Rule("rmsprop", _STATES, _coefficients, direction=_direction)
 
     def __init__(
         self,
@@ -65,7 +119,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         )
 
 
-class RMSpropTF(FusedOptimizer, torch.optim.RMSprop):
+class RMSpropTF(_RMSpropBase):
     """RMSprop as in TensorFlow 1 and timm: the square average starts at 1, and eps goes under the root.
 
     Args:
@@ -80,8 +134,7 @@ class RMSpropTF(FusedOptimizer, torch.optim.RMSprop):
         lr_in_momentum: The buffer accumulates steps already multiplied by lr.
     """
 
-    rule = RMSPROP_TF
-    _limits: ClassVar = _LIMITS
+    rule = Rule("rmsprop_tf", {**_STATES, "square_avg": 1.0}, _tf_coefficients, direction=_tf_direction)
 
     def __init__(
         self,

@@ -1,4 +1,9 @@
-"""SGD, with L2 or fully decoupled decay."""
+"""Stochastic gradient descent, with heavy-ball or Nesterov momentum (Sutskever et al., 2013).
+
+    b = momentum b + (1 - dampening) g        at the first step, b = g
+
+It subtracts `lr b`; with Nesterov momentum `lr (g + momentum b)`; and without momentum `lr g`.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +15,38 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._errors import ConfigError
-from ..rules import sgd
-from .decay import DECOUPLED
+from .._numbers import NOT_NEGATIVE, SHARE
+from ..compiler.decay import DECOUPLED
+from ..rules import Rule, Value
+from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import TorchOptions
-from .settings import UNBOUNDED
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class _SGDBase(FusedOptimizer, torch.optim.SGD):
-    rule = sgd.SGD
-    _limits: ClassVar = {"momentum": UNBOUNDED, "dampening": 1.0}
-    _takes_sparse_gradients = True
-    _is_adaptive = False
+def coefficients(group: Group, step: int) -> Coefficients:
+    return {
+        "lr": group["lr"],
+        "momentum": group["momentum"],
+        "share": 1.0 if step == 1 else 1 - group["dampening"],
+        "has_momentum": group["momentum"] != 0,
+        "nesterov": bool(group["nesterov"]),
+    }
+
+
+def direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
+    if c.has_momentum:
+        state.momentum_buffer = c.momentum * state.momentum_buffer + c.share * grad
+        grad = grad + c.momentum * state.momentum_buffer if c.nesterov else state.momentum_buffer
+    return c.lr * grad
+
+
+class WithMomentum(FusedOptimizer):
+    """The settings that SGD and LARS share."""
+
+    _ranges: ClassVar = {"momentum": NOT_NEGATIVE, "dampening": SHARE}
 
     @classmethod
     def _check_settings(cls, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,6 +54,12 @@ class _SGDBase(FusedOptimizer, torch.optim.SGD):
         if settings["nesterov"] and (settings["momentum"] == 0 or settings["dampening"] != 0):
             raise ConfigError("Nesterov momentum needs a momentum above 0 and no dampening", ["nesterov"])
         return settings
+
+
+class _SGDBase(WithMomentum, torch.optim.SGD):
+    rule = Rule("sgd", {"momentum_buffer": 0.0}, coefficients, direction=direction)
+    _takes_sparse_gradients = True
+    _is_adaptive = False
 
 
 class SGD(_SGDBase):

@@ -2,32 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from .reductions import read_per
 from .value import Value
 
 Group = Mapping[str, Any]
 Coefficients = dict[str, float | bool]
+Formula = Callable[[Any, Value, Any, Any], Value]
+
+
+@dataclass(frozen=True)
+class State:
+    """A state tensor that need not have one number for each element.
+
+    Attributes:
+        start: Its first value.
+        per: `element`, `row`, `column`, `matrix` or `tensor`. Matrices are a parameter's last two dimensions.
+        keepdim: Whether the dimensions that it does not vary along stay in its shape, with size 1.
+        shape: In place of `per`, from the group and the parameter's shape to the state's. Only the function of
+            `on_matrices` can use such a state.
+    """
+
+    start: float = 0.0
+    per: str = "element"
+    keepdim: bool = True
+    shape: Callable[[Group, Sequence[int]], Sequence[int]] | None = None
+
+    def __post_init__(self) -> None:
+        read_per(self.per)
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """An elementwise update, written once for every back end.
+    """An optimizer's arithmetic, written once for every back end. It has either `update` or `direction`.
 
-    Weight decay, clipping, `maximize` and rounding are applied around it.
+    Clipping, `maximize`, weight decay, the add-ons, rounding and storage are applied around it.
 
     Attributes:
         name: Tags checkpoints, so that one rule's state is never loaded into another.
-        states: Each state tensor's name and starting value. Only those that `update` touches are allocated.
+        states: Each state tensor's name, with its starting value or a `State`. Only those in use are allocated.
         coefficients: `(group, step)` to named numbers, computed on the host in float64; the first step is 1.
-            A bool is a switch: `update` may branch on it, and each setting compiles to its own kernel.
-        update: `(param, grad, state, c)` to the new parameter, for one element. It reads and assigns
-            `state.<name>` and reads `c.<name>`.
+            A bool is a switch: the rule may branch on it, and each setting compiles to its own kernel.
+        update: `(param, grad, state, c)` to the new parameter, where `param` has already decayed. It reads and
+            assigns `state.<name>` and reads `c.<name>`.
+        direction: `(param, grad, state, c)` to what is subtracted from the parameter, lr included. Here `param` has
+            not decayed, and also has the tensor's `ndim` and `dtype`.
+        places_decay: Whether `direction` applies the weight decay itself. It does so with `c.with_decay(u, rate)`,
+            which is `u + rate * param` as the cautious add-ons alter it.
     """
 
     name: str
-    states: Mapping[str, float]
+    states: Mapping[str, float | State]
     coefficients: Callable[[Group, int], Coefficients]
-    update: Callable[[Value, Value, Any, Any], Value]
+    update: Formula | None = None
+    _: KW_ONLY
+    direction: Formula | None = None
+    places_decay: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.update is None) == (self.direction is None):
+            raise TypeError(f"rule {self.name!r} needs either `update` or `direction`")
+        if self.places_decay and self.direction is None:
+            raise TypeError(f"rule {self.name!r} places the decay itself, so it needs `direction` instead of `update`")

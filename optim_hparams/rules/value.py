@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import enum
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
@@ -9,9 +12,27 @@ Kind = Literal["float", "int", "bool"]
 
 _SUPPORTED = (
     "+ - * /, ** with a small whole power, comparisons, abs, "
-    "and sqrt, sign, maximum, minimum and where from optim_hparams.rules"
+    "and sqrt, sign, maximum, minimum, where, total, mean, norm and on_matrices from optim_hparams.rules"
 )
 _LARGEST_POWER = 8
+
+
+class Per(enum.IntEnum):
+    """What a value has one number for.
+
+    A tensor is seen as a stack of matrices, which are its last two dimensions. Each member has a bit for every axis
+    that the value varies along, so `|` gives the result of combining two values.
+    """
+
+    TENSOR = 0b000
+    MATRIX = 0b100
+    ROW = 0b110
+    COLUMN = 0b101
+    ELEMENT = 0b111
+
+    def varies_along(self, dim: int, ndim: int) -> bool:
+        """Whether the value changes along dimension `dim` of a tensor with `ndim` dimensions."""
+        return bool(self >> min(ndim - 1 - dim, 2) & 1)
 
 
 class UnsupportedOperationError(TypeError):
@@ -35,14 +56,24 @@ def _comparison(op: str) -> Callable[[Value, object], Any]:
 
 
 class Value:
-    """One element of a tensor, or a coefficient, inside a rule's `update`."""
+    """A number inside a rule: one element of a tensor, a coefficient, or the result of a reduction.
 
-    __slots__ = ("_args", "_detail", "_kind", "_op", "_uniform")
+    Attributes:
+        op: The operation that gives it, from `args` and `detail`.
+        per: What it has one number for; by default whatever its arguments have.
+        on_host: Whether it depends on coefficients alone, so that the host computes it, in float64.
+    """
 
-    def __init__(self, op: str, args: tuple[Value, ...] = (), kind: Kind = "float", detail: Any = None) -> None:
-        self._op, self._args, self._kind, self._detail = op, args, kind, detail
-        # Uniform values are the same for every element, so the host computes them, in float64.
-        self._uniform: bool = all(arg._uniform for arg in args) if args else op in ("constant", "coefficient")
+    __slots__ = ("args", "detail", "kind", "on_host", "op", "per")
+
+    def __init__(
+        self, op: str, args: tuple[Value, ...] = (), kind: Kind = "float", detail: Any = None, per: Per | None = None
+    ) -> None:
+        self.op, self.args, self.kind, self.detail = op, args, kind, detail
+        self.per: Per = Per(functools.reduce(operator.or_, (arg.per for arg in args), 0)) if per is None else per
+        self.on_host: bool = per is None and all(arg.on_host for arg in args)
+
+    __hash__ = object.__hash__  # by identity, since == builds a comparison
 
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", reflected=True)
     __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", reflected=True)
@@ -89,7 +120,7 @@ class Value:
 
 def as_float(operand: object) -> Value:
     if isinstance(operand, Value):
-        return where(operand, 1.0, 0.0) if operand._kind == "bool" else operand
+        return where(operand, 1.0, 0.0) if operand.kind == "bool" else operand
     if not isinstance(operand, int | float):
         _refuse(f"operand of type {type(operand).__name__}")
     return Value("constant", detail=float(operand))
@@ -123,6 +154,6 @@ def where(condition: Value | bool, x: Value | float, y: Value | float) -> Value:
     """`x` where the comparison `condition` holds, else `y`."""
     if not isinstance(condition, Value):
         return as_float(x if condition else y)
-    if condition._kind != "bool":
+    if condition.kind != "bool":
         condition = condition != 0
     return Value("where", (condition, as_float(x), as_float(y)))

@@ -16,10 +16,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from optim_hparams.backends.program import Variant, build_program
-from optim_hparams.backends.table import ADDRESSES
-from optim_hparams.backends.triton import kernels, source
-from optim_hparams.optim.layout import signature
+from optim_hparams.backends.triton import codegen, kernels
+from optim_hparams.compiler.stages import compile_program, gradient_norm_pass
+from optim_hparams.rules.value import Per
 from tests.helpers import SWITCHES, make
 
 TARGETS = {
@@ -28,33 +27,38 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-F32, F64, BF16, F16 = torch.float32, torch.float64, torch.bfloat16, torch.float16
+F32, F64, BF16, F16, U8 = torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.uint8
 PRECISIONS = [  # parameter, state, rounding
     *((F32, state, "nearest") for state in (F32, BF16)),
     *((F64, state, "nearest") for state in (F64, F32, BF16)),
     *itertools.product((BF16, F16), (F32, BF16), ("nearest", "stochastic", "kahan")),
+    (F32, U8, "nearest"),
+    (BF16, U8, "stochastic"),
+    (BF16, U8, "kahan"),
 ]
-CLIPS = [(None, False), ("norm", True), ("per_param", True), ("value", True), (None, True), ("norm", False)]
-TYPES = {"table": "*i64", "spans": "*i64", "owners": "*i32"}
+TYPES = {"table": "*i64", "tensors": "i32", "width": "i32"}
 
 
 def programs(crossed):
-    rules = []
+    variants = []
     for key, switches in SWITCHES:
-        optimizer = make(key, [torch.zeros(1)], **{"momentum": 0.0, **switches} if key == "sgd" else switches)
-        rules.append((optimizer.rule, signature(optimizer.rule.coefficients(optimizer.param_groups[0], 1))))
+        param = torch.zeros(2, 2)
+        optimizer = make(key, [param], **{"momentum": 0.0, **switches} if key == "sgd" else switches)
+        settings = optimizer._settings(optimizer.param_groups[0])
+        variants.append(optimizer._method().program(param, F32, settings, 0).variant)
     pairs = (
-        itertools.product(rules, PRECISIONS)
+        itertools.product(variants, PRECISIONS)
         if crossed
-        else [*((rule, PRECISIONS[0]) for rule in rules), *((rules[1], precision) for precision in PRECISIONS[1:])]
+        else [*((own, PRECISIONS[0]) for own in variants), *((variants[0], precision) for precision in PRECISIONS[1:])]
     )
-    for (rule, (dtype, state, rounding)), clip in zip(pairs, itertools.cycle(CLIPS)):
-        yield build_program(Variant(*rule, dtype, dtype, state, rounding, *clip))
+    for (variant, (dtype, state, rounding)), clips in zip(pairs, itertools.cycle([False, False, True])):
+        dtypes = {"param_dtype": dtype, "grad_dtype": dtype, "state_dtype": state}
+        yield compile_program(variant._replace(**dtypes, rounding=rounding, clips_values=clips))
 
 
 def compile_for(kernel, target):
     types = {name: TYPES.get(name, "*fp64") for name in kernel.arg_names}
-    options = source.launch_options(TARGETS[target].backend == "hip")
+    options = codegen.launch_options(TARGETS[target].backend == "hip")
     return triton.compile(ASTSource(kernel, types), target=TARGETS[target], options=options)
 
 
@@ -77,26 +81,30 @@ def spills(compiled):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def check(kernel, target, loaded, stored, label):
+def check(walk, target, label):
     """A thread has eight elements of each tensor, so a 128-bit access for every two bytes of an element."""
-    compiled = compile_for(kernel, target)
+    compiled = compile_for(kernels.define_kernel(codegen.source(walk)), target)
+    assert spills(compiled) == 0, f"{target} {label} spills"
+    if walk.is_tiled:
+        return
+    loaded = [instruction.detail for instruction in walk.instructions if instruction.op == "load"]
+    widths = [own.dtype.itemsize // 2 if own.per == Per.ELEMENT and not own.per_block else 0 for own in walk.operands]
+    wanted = [sum(widths[n] for n in operands) * codegen.strips_at_once(walk) for operands in (loaded, walk.stores)]
     loads, stores = wide_accesses(compiled)
-    wanted = [sum(dtype.itemsize // 2 for dtype in dtypes) for dtypes in (loaded, stored)]
+    # More than these would mean that the hint has leaked into the branch for misaligned tensors.
     is_wide = [loads, stores] == wanted if "ptx" in compiled.asm else loads >= wanted[0] and stores >= wanted[1]
     assert is_wide, f"{target} {label}: {loads} wide loads and {stores} stores, not {wanted}"
-    assert spills(compiled) == 0, f"{target} {label} spills"
 
 
 def main(arguments):
+    passes = {walk: program.variant for program in programs("--all" in arguments) for walk in program.passes}
+    passes |= {gradient_norm_pass(dtype): dtype for dtype in (F32, F64, BF16, F16)}
+    passes = dict({codegen.source(walk): (walk, label) for walk, label in passes.items()}.values())
     for target in (argument for argument in arguments if argument != "--all"):
-        count = 0
-        for count, program in enumerate(programs("--all" in arguments), 1):  # noqa: B007
-            stored = [program.dtypes[tensor] for tensor in program.stores]
-            check(kernels.define_kernel(source.update_source(program)), target, program.dtypes, stored, program.variant)
-        for dtype in (F32, F64, BF16, F16):
-            check(kernels.define_kernel(source.measure_source(dtype, ADDRESSES + 4)), target, [dtype], [], dtype)
-        assert spills(compile_for(kernels.sum_spans, target)) == 0
-        print(f"{target}: {count} update kernels and 5 norm kernels on Triton {triton.__version__}", flush=True)
+        for walk, label in passes.items():
+            check(walk, target, label)
+        assert spills(compile_for(kernels.add_chunks, target)) == 0
+        print(f"{target}: {len(passes) + 1} kernels on Triton {triton.__version__}", flush=True)
 
 
 if __name__ == "__main__":

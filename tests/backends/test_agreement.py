@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from optim_hparams import Clip, optim
-from optim_hparams.backends.torch_ops import norms, pieces
-from tests.helpers import SWITCHES, assert_identical, make, noise, random_params, set_grads, snapshot, train
+from optim_hparams.backends import choice, selfcheck
+from optim_hparams.backends.torch_ops import pieces, sums
+from tests.helpers import SWITCHES, assert_identical, make, noise, random_params, snapshot, train
 
 PRECISIONS = [
     (torch.float64, {}),
@@ -29,6 +30,9 @@ ALL_PRECISIONS = [
 ]
 
 
+MATRICES = ("adafactor", "adafactor_hf", "muon")
+
+
 def assert_agrees(kernel, key, arguments, sizes, dtype=torch.float32, steps=2):
     """The tensors lie in one buffer, off the 16-byte grid and on it, with guard elements between them."""
     runs = []
@@ -36,6 +40,7 @@ def assert_agrees(kernel, key, arguments, sizes, dtype=torch.float32, steps=2):
         memory = noise((sum(sizes) + len(sizes),), 0, dtype)
         guards = memory.clone()
         params = [part[:-1] for part in memory.split([size + 1 for size in sizes])]
+        params = [part.view(1 + 2 * (len(part) % 3 == 0), -1) for part in params] if key in MATRICES else params
         optimizer = make(key, params, backend=backend, **arguments)
         train(optimizer, params, steps)
         ends = torch.tensor(sizes).add(1).cumsum(0) - 1
@@ -60,7 +65,7 @@ def test_sizes_around_the_vector_block_and_chunk_widths(kernel):
 @pytest.mark.parametrize(("key", "switches"), SWITCHES)
 def test_every_switch(key, switches, kernel):
     momentum = {"momentum": 0.0} if key == "sgd" else {}
-    assert_agrees(kernel, key, {**momentum, **switches}, [1031, 5], steps=7)
+    assert_agrees(kernel, key, {**momentum, **switches}, [1032, 5], steps=7)
 
 
 @pytest.mark.parametrize(("dtype", "options"), PRECISIONS)
@@ -72,9 +77,11 @@ def test_every_precision(dtype, options, clip, kernel):
 @pytest.mark.parametrize(("key", "switches"), SWITCHES)
 @pytest.mark.parametrize(("dtype", "options"), ALL_PRECISIONS)
 @pytest.mark.parametrize("kernel", ["triton"], indirect=True)
-def test_every_switch_in_every_precision_on_triton(key, switches, dtype, options, kernel):
+def test_every_switch_in_every_precision_on_triton(key, switches, dtype, options, kernel, monkeypatch):
+    monkeypatch.setattr(selfcheck, "check", lambda *_: None)  # interpreted, it would take several times as long
+    monkeypatch.setattr(choice, "_faults", {})
     momentum = {"momentum": 0.0} if key == "sgd" else {}
-    assert_agrees(kernel, key, {**momentum, **switches, **options}, [1031], dtype)
+    assert_agrees(kernel, key, {**momentum, **switches, **options}, [1032], dtype)
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -85,7 +92,7 @@ def test_the_number_of_threads_changes_no_bit():
             params = random_params([(300_001,), (70_000,), (3,)], torch.bfloat16)
             optimizer = optim.AdamW(params, clip=1.0, rounding="stochastic", state_dtype="bf16", backend="cpu")
             train(optimizer, params, 2)
-            runs.append([snapshot(optimizer), optimizer._ledger.squares])
+            runs.append([snapshot(optimizer), float(optimizer._stepper.grad_norm)])
     finally:
         torch.set_num_threads(before)
     assert_identical(runs[1:], runs[:1] * 2)
@@ -98,7 +105,6 @@ def test_the_torch_back_end_cuts_large_tensors_without_changing_the_result(view,
     runs = []
     for limit in (2**18, 7, 50):
         monkeypatch.setattr("optim_hparams.backends.torch_ops.piece_limit", lambda device, limit=limit: limit)
-        monkeypatch.setattr(norms, "piece_limit", lambda device, limit=limit: limit)
         params = [view(noise((4, 6, 9), 0, torch.bfloat16)), noise((3,), 1, torch.bfloat16)]
         optimizer = optim.SGD(params, lr=2**-9, rounding="stochastic", backend="torch", clip=Clip("value", 1))
         train(optimizer, params, 2)
@@ -107,34 +113,7 @@ def test_the_torch_back_end_cuts_large_tensors_without_changing_the_result(view,
     assert_identical(runs[1:], runs[:1] * 2)
 
 
-def test_the_torch_back_end_skips_on_a_device_without_reading_from_it():
-    """Meta tensors hold no values, so any read would raise."""
-    params = [torch.zeros(5, 3, device="meta")]
-    params[0].grad = torch.zeros(5, 3, device="meta")
-    optimizer = optim.AdamW(params, clip=1.0)
-    optimizer.step()
-    assert optimizer.backends == {"torch": 1}
-
-
-@pytest.mark.filterwarnings("ignore:skipped")
-@pytest.mark.parametrize("poisoned", [False, True])
-def test_the_torch_back_ends_device_side_skip_gives_the_hosts_result(poisoned, monkeypatch):
-    runs = []
-    for on_device in (False, True):
-        monkeypatch.setattr(
-            "optim_hparams.backends.torch_ops._host_can_read", lambda squares, known=not on_device: known
-        )
-        params = random_params()
-        optimizer = optim.AdamW(params, clip=1.0, backend="torch")
-        train(optimizer, params, 1)
-        set_grads(params, 1)
-        params[0].grad[0] = float("nan") if poisoned else 1
-        optimizer.step()
-        runs.append(snapshot(optimizer))
-    assert_identical(*runs)
-
-
 def test_norms_for_devices_without_float64():
     grads = [noise((1000,), 0) * 1e25, torch.zeros(3), torch.zeros(0), noise((5,), 1, torch.float16)]
     expected = torch.stack([grad.double().square().sum() for grad in grads])
-    torch.testing.assert_close(norms._scaled_squares(grads), expected, rtol=1e-6, atol=0)
+    torch.testing.assert_close(sums.scaled_squares([grad.float() for grad in grads]), expected, rtol=1e-6, atol=0)

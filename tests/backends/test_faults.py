@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from optim_hparams import optim
-from optim_hparams.backends import selection
-from optim_hparams.backends.cpu import CpuBatch, cache, compiler, threads
+from optim_hparams.backends import choice
+from optim_hparams.backends.cpu import cache, intrinsics, threads
 from tests.helpers import assert_identical, param, random_params, run_python, train
 
 LARGE = [(200_000,), (70_000,)]
@@ -20,8 +20,8 @@ def fresh_process(monkeypatch, tmp_path):
 
     def forget():
         monkeypatch.setattr(cache, "_loaded", {})
-        monkeypatch.setattr(selection, "_checked", {})
-        monkeypatch.setattr(selection, "_given_up", set())
+        monkeypatch.setattr(choice, "_faults", {})
+        monkeypatch.setattr(choice, "_warned", set())
 
     monkeypatch.setenv("OPTIM_HPARAMS_CACHE_DIR", str(tmp_path / "cache"))
     forget()
@@ -39,7 +39,7 @@ def halve(**options):
 def test_a_warm_cache_needs_no_compiler(fresh_process, monkeypatch):
     halve()
     fresh_process()
-    monkeypatch.setattr(compiler, "compile_to_ir", None)
+    monkeypatch.setattr(intrinsics, "compile_to_ir", None)
     assert halve() == {"cpu": 1}
 
 
@@ -63,7 +63,7 @@ def test_an_unwritable_cache_costs_only_time(fresh_process):
 @pytest.mark.parametrize(("library", "name"), [("numba", "cpu"), ("triton", "triton")])
 def test_a_missing_library(library, name, fresh_process, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
-    monkeypatch.setitem(selection._KERNEL_FOR_DEVICE, "cpu", name)
+    monkeypatch.setitem(choice._KERNEL_FOR_DEVICE, "cpu", name)
     with pytest.raises(optim.BackendError, match=f"{library} is not installed"):
         halve(backend=name)
     with pytest.warns(UserWarning, match=f"{library} is not installed"):
@@ -71,13 +71,21 @@ def test_a_missing_library(library, name, fresh_process, monkeypatch):
     assert halve() == {"torch": 1}  # and no second warning
 
 
-def test_a_kernel_that_gives_wrong_results_is_caught_before_it_touches_a_weight(fresh_process, monkeypatch):
-    update = CpuBatch.update
-    monkeypatch.setattr(
-        CpuBatch, "update", lambda self, columns, scalars, *rest: update(self, columns, scalars * 1.01, *rest)
-    )
-    with pytest.warns(UserWarning, match="scratch tensors"):
-        assert halve() == {"torch": 1}
+def test_one_kernel_that_fails_to_build_leaves_the_others_on(fresh_process, monkeypatch):
+    compile_to_ir = intrinsics.compile_to_ir
+    monkeypatch.setattr(intrinsics, "compile_to_ir", lambda text: compile_to_ir(text.replace("sqrt(", "no_such(")))
+    params = random_params()
+    optimizer = optim.AdamW(params)
+    with pytest.warns(UserWarning, match="no_such"):
+        train(optimizer, params, 1)
+    assert (optimizer.backends, halve()) == ({"torch": 3}, {"cpu": 1})
+
+
+@pytest.mark.parametrize("value", ["1", "true", "ON", "yes", "0", "false", ""])
+def test_the_interpreter_switch_is_read_as_triton_reads_it(value, monkeypatch):
+    knobs = pytest.importorskip("triton.knobs")
+    monkeypatch.setenv("TRITON_INTERPRET", value)
+    assert choice.triton_is_interpreted() == knobs.runtime.interpret
 
 
 def result_of_three_steps():
@@ -122,8 +130,52 @@ def test_a_forked_data_loader_may_step_too(two_threads):
         assert_identical([result, result_of_three_steps()], [expected] * 2)
 
 
+FORK_THEN_IMPORT = """
+import os, signal, torch
+torch.set_num_threads(2)
+params = [torch.ones(20_000) for _ in range(8)]
+for param in params:
+    param.grad = torch.ones(20_000)
+torch.ones(1_000_000).sum()  # starts OpenMP's threads, which the child will lack
+if os.fork() == 0:
+    signal.alarm(100)
+    from optim_hparams import optim
+    optimizer = optim.AdamW(params, lr=0.5, weight_decay=0, clip=1.0)
+    optimizer.step()
+    print(round(params[-1][-1].item(), 3), optimizer.backends, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_forked_child_may_be_the_first_to_use_the_package():
+    assert run_python("-c", FORK_THEN_IMPORT, OMP_NUM_THREADS=2) == "0.5 {'cpu': 8}\n"
+
+
+def test_all_threads_flush_denormals_as_the_calling_one_does(two_threads):
+    def result():
+        weight = torch.zeros(2_000_000)
+        weight.grad = gradient
+        optimizer = optim.Adam([weight], backend="cpu")
+        optimizer.step()
+        return optimizer.state[weight]["exp_avg_sq"].view(torch.int32)
+
+    gradient = torch.full((2_000_000,), 1e-19)  # a thousandth of its square is denormal
+    assert result().count_nonzero() == 2_000_000
+    try:
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this processor cannot flush")
+        assert result().count_nonzero() == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert result().count_nonzero() == 2_000_000
+
+
 def test_importing_loads_no_compiler():
-    lazy = [name for name in ("numba", "llvmlite", "triton", "torch_optimizer") if importlib.util.find_spec(name)]
+    lazy = [
+        name for name in ("numba", "llvmlite", "triton", "transformers", "lightning") if importlib.util.find_spec(name)
+    ]
     script = f"""
 import sys, torch
 before = set(sys.modules)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from optim_hparams import optim
-from tests.helpers import FUSED, make, random_params, set_grads, train
+from tests.helpers import ON_ANY_SHAPE, make, random_params, set_grads, train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -15,7 +15,7 @@ def on(devices):
     return [tensor.detach().to(device) for tensor, device in zip(random_params(SHAPES), devices)]
 
 
-@pytest.mark.parametrize("key", FUSED)
+@pytest.mark.parametrize("key", ON_ANY_SHAPE)
 def test_auto_takes_triton_and_agrees_with_the_cpu(key):
     gpu, cpu = on(["cuda"] * 4), on(["cpu"] * 4)
     optimizer = make(key, gpu, clip=1.0)
@@ -24,14 +24,13 @@ def test_auto_takes_triton_and_agrees_with_the_cpu(key):
     torch.testing.assert_close(gpu, cpu, check_device=False)
 
 
-@pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_a_step_does_not_synchronise(backend):
+def test_two_steps_in_a_row_do_not_wait_for_the_device():
     params = on(["cuda"] * 4)
-    optimizer = optim.DecoupledAdamW(params, clip=1.0, backend=backend)
+    optimizer = optim.DecoupledAdamW(params, clip=1.0)
     train(optimizer, params, 2)
-    optimizer.state_dict()
+    torch.cuda.synchronize()
     torch.cuda._sleep(2 * 10**9)
-    optimizer.step()
+    optimizer.step(), optimizer.step()
     assert not torch.cuda.current_stream().query()
 
 

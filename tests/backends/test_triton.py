@@ -3,11 +3,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optim_hparams import Clip, optim
-from optim_hparams.optim import skipping
-from tests.helpers import random_params, run_python, set_grads, train
+from optim_hparams.step import skipping
+from optim_hparams.step.binding import Binding
+from tests.helpers import assert_identical, random_params, run_python, set_grads, snapshot, train
 
 triton = pytest.importorskip("triton")
-from optim_hparams.backends.triton import TritonBatch  # noqa: E402
+from optim_hparams.backends.triton import TritonBackend  # noqa: E402
 
 on_triton = pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 
@@ -15,7 +16,7 @@ on_triton = pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 @pytest.mark.skipif(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6), reason="checked from Triton 3.6")
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_kernels_compile_with_128_bit_accesses_and_no_spills(target):
-    assert "33 update kernels" in run_python("-m", "tests.backends.compile_triton", target, TRITON_INTERPRET=None)
+    assert "kernels on Triton" in run_python("-m", "tests.backends.compile_triton", target, TRITON_INTERPRET=None)
 
 
 class Operations(TorchDispatchMode):
@@ -24,14 +25,14 @@ class Operations(TorchDispatchMode):
     def __init__(self, monkeypatch):
         super().__init__()
         self.names, self.launches, self._inside = [], 0, False
-        launch = TritonBatch._launch
+        launch = TritonBackend._start
 
         def counted(*arguments):
             self.launches, self._inside = self.launches + 1, True
             launch(*arguments)
             self._inside = False
 
-        monkeypatch.setattr(TritonBatch, "_launch", counted)
+        monkeypatch.setattr(TritonBackend, "_start", counted)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if not self._inside:
@@ -48,21 +49,40 @@ def test_launches_and_never_waits_for_them(clip, launches, kernel, monkeypatch):
     train(optimizer, params[:3], 1)  # so that the step counts differ too
     train(optimizer, params, 1)
     set_grads(params, 2)
-    optimizer.state_dict()
+    with Operations(monkeypatch):
+        optimizer.step()  # torch's guards notice the mode, so this one binds again
 
-    # As on a busy GPU: the result is not there yet, and waiting for it is an error.
+    # As on a busy GPU: no result is there yet, and waiting for one is an error.
     monkeypatch.setattr(skipping.Readback, "is_ready", lambda self: False)
     monkeypatch.setattr(skipping.Readback, "wait", lambda self: pytest.fail("the step waited"))
-    monkeypatch.setattr("optim_hparams.optim.binding.watch", lambda *_: pytest.fail("the layout was rebuilt"))
-    prepare, operations = optimizer._prepare, Operations(monkeypatch)
-    monkeypatch.setattr(optimizer, "_prepare", lambda *arguments: (prepare(*arguments), operations.__enter__()))
-    try:
+    monkeypatch.setattr(Binding, "bind", lambda *_: pytest.fail("a parameter was bound again"))
+    with Operations(monkeypatch) as operations:
         optimizer.step()
-    finally:
-        operations.__exit__(None, None, None)
+        operations.names, operations.launches = [], 0
+        optimizer.step()
     assert operations.launches == launches
-    copies = {"empty", "lift_fresh", "_to_copy", "copy_", "_pin_memory", "is_pinned", "_record_function_exit"}
-    assert set(operations.names) <= copies
+    assert "_local_scalar_dense" not in operations.names
+    assert len(operations.names) <= (80 if clip else 8)  # whatever the number of tensors
+
+
+@on_triton
+@pytest.mark.filterwarnings("ignore:skipped")
+@pytest.mark.parametrize("poisoned", [(1,), (2, 3), (1, 2, 3), (2, 4)])
+def test_skips_that_are_learnt_late_give_the_same_bits(poisoned, kernel, monkeypatch):
+    """The bias correction and the random bits depend on the count, which the host does not yet know."""
+    runs = []
+    for is_ready in (True, False):
+        monkeypatch.setattr(skipping.Readback, "is_ready", lambda self, is_ready=is_ready: is_ready)
+        params = random_params()
+        optimizer = optim.AdamW(params, lr=0.1, clip=1.0, state_dtype="bf16", backend=kernel)
+        for step in range(6):
+            set_grads(params, step)
+            params[0].grad[0] = float("nan") if step in poisoned else 1
+            params[1].grad = params[1].grad if step % 2 == 0 else None
+            optimizer.step()
+        runs.append(snapshot(optimizer))
+        assert (optimizer.skipped_steps, optimizer.state[params[0]]["step"]) == (len(poisoned), 6 - len(poisoned))
+    assert_identical(*runs)
 
 
 @on_triton

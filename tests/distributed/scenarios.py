@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -154,6 +154,140 @@ def fsdp1_is_refused(folder):
                 build(model)
 
 
+def fsdp1_is_refused_when_it_wraps_after_the_optimizer_was_built(folder):
+    for build in (functools.partial(optim.SGD, clip=1.0), optim.Lamb):
+        model = network()
+        optimizer = build(model.parameters())
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        with pytest.raises(ValueError, match="FSDP1"):
+            optimizer.step()
+
+
+WITH_NORMS = {
+    "muon": {"row_beta": 0.9},
+    "lamb": {"weight_decay": 0.1},
+    "lars": {"weight_decay": 0.1, "momentum": 0.9},
+    "adafactor": {"cautious": True},
+    "adafactor_hf": {"beta1": 0.9, "scale_parameter": True},
+    "ademamix": {"ema_decay": 0.9},
+}
+
+
+def recipe_with_norms(key):
+    rules = {"own": {"ndim": [2] if key == "muon" else [1, 2], "optimizer": {key: {"lr": 0.05, **WITH_NORMS[key]}}}}
+    return Recipe("adamw", {"rules": rules}, 0.05, "linear_decay", 9)
+
+
+def parallelised(mesh):
+    return parallelize_module(network(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+
+def rules_with_norms_see_whole_tensors(folder):
+    size = dist.get_world_size()
+    for key in WITH_NORMS:
+        model = sharded()
+        optimizer = assert_matches_one_process(model, recipe_with_norms(key))
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / key)
+        model = parallelised(init_device_mesh("cpu", (size,)))
+        assert_matches_one_process(model, recipe_with_norms(key), part=slice(None))
+
+
+def rules_with_norms_resume_from_four_ranks(folder):
+    for key in WITH_NORMS:
+        assert_resumes(sharded(), key, folder / "four" / key, my_part())
+
+
+def assert_resumes(model, key, checkpoint, part=slice(None)):
+    optimizer, scheduler = recipe_with_norms(key).build(model)
+    weights, moments = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=checkpoint)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    scheduler.load_state_dict({"last_epoch": 3})
+    fit(model, optimizer, scheduler, steps=range(3, 6), part=part)
+    alone = network()
+    fit(alone, *recipe_with_norms(key).build(alone), steps=range(6))
+    torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()), rtol=1e-9, atol=1e-9)
+
+
+def rules_with_norms_on_a_grid(folder):
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    for key in WITH_NORMS:
+        model = fully_shard(parallelised(grid["tensor"]), mesh=grid["data"], reshard_after_forward=False)
+        assert_matches_one_process(model, recipe_with_norms(key), part=slice(grid["data"].get_local_rank(), None, 2))
+
+
+def one_message_a_stage_and_each_matrix_once(folder):
+    model = sharded()
+    for cls, messages in ((optim.Lamb, 1), (optim.Adafactor, 3)):
+        optimizer = cls(model.parameters())
+        fit(model, optimizer, part=my_part())
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+            optimizer.step()
+        assert reduce.call_count == messages
+    mesh = init_device_mesh("cpu", (2,))
+    params = [distribute_tensor(noise((5, 3), seed), mesh, [Shard(0)]) for seed in range(6)]
+    for weight in params:
+        weight.grad = weight.clone()
+    with mock.patch.object(optim.muon, "orthogonalised", wraps=optim.muon.orthogonalised) as iterate:
+        optim.Muon(params).step()
+    assert [call.args[0].shape for call in iterate.call_args_list] == [(1, 5, 3)] * 3
+
+
+def stepping_in_backward(folder):
+    for key in ("muon", "adafactor", "ademamix"):
+        plan = Recipe.load(
+            recipe_with_norms(key).to_dict(), {"clip.type": "per_param", "kernel.nonfinite": "propagate"}
+        )
+        model, ordinary = sharded(), sharded()
+        (optimizer, _), (reference, _) = plan.build(model), plan.build(ordinary)
+        for step in range(3):
+            with optimizer.stepping_in_backward():
+                model(noise((8, 3), step, torch.float64)[my_part()]).square().mean().backward()
+        fit(ordinary, reference, part=my_part())
+        assert_identical(whole(model.parameters()), whole(ordinary.parameters()))
+    replicated = optim.AdamW(nn.parallel.DistributedDataParallel(network()).parameters())
+    with pytest.raises(ConfigError, match="before DDP has averaged"), replicated.stepping_in_backward():
+        pass
+
+
+def wide_layer(shard):
+    torch.manual_seed(0)
+    model = nn.Linear(3, 1501, bias=False)
+    model = fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),))) if shard else model
+    return model, optim.AdamW(model.parameters(), state_dtype="8bit")
+
+
+def load_wide_layer(folder, shard):
+    model, optimizer = wide_layer(shard)
+    weights, moments = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder / "8bit")
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    return model, optimizer
+
+
+def eight_bit_state_resumes_exactly(folder):
+    model, optimizer = wide_layer(shard=True)
+    fit(model, optimizer)
+    assert optimizer.state[model.weight]["exp_avg_codes"].dtype == torch.uint8
+    weights, moments = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / "8bit")
+    torch.save(moments["state"]["weight"]["exp_avg_sq"].full_tensor(), folder / f"exp_avg_sq.{dist.get_rank()}.pt")
+    resumed, twin = load_wide_layer(folder, shard=True)
+    fit(model, optimizer, steps=range(3, 6)), fit(resumed, twin, steps=range(3, 6))
+    assert_identical(whole(resumed.parameters()), whole(model.parameters()))
+
+
+def averages_of_sharded_weights(folder):
+    model, alone = sharded(), network()
+    optimizer, reference = (optim.AdamW(own.parameters(), ema_decay=0.5) for own in (model, alone))
+    fit(model, optimizer, part=my_part()), fit(alone, reference)
+    with optimizer.averaged(), reference.averaged():
+        torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()), rtol=1e-9, atol=1e-9)
+
+
 def save_for_one_process(folder):
     model = sharded()
     optimizer, scheduler = recipe().build(model)
@@ -194,8 +328,11 @@ def hybrid_sharding(folder):
 
 SCENARIOS = {
     2: [ddp, replicas_round_alike, fsdp2, tensor_parallel, all_ranks_skip_together_after_one_collective, zero,
-        fsdp1_is_refused, save_for_one_process],
-    4: [mixed_meshes, hybrid_sharding],
+        fsdp1_is_refused, fsdp1_is_refused_when_it_wraps_after_the_optimizer_was_built, save_for_one_process,
+        rules_with_norms_see_whole_tensors, rules_with_norms_resume_from_four_ranks,
+        one_message_a_stage_and_each_matrix_once, stepping_in_backward, eight_bit_state_resumes_exactly,
+        averages_of_sharded_weights],
+    4: [mixed_meshes, hybrid_sharding, rules_with_norms_see_whole_tensors, rules_with_norms_on_a_grid],
 }  # fmt: skip
 
 

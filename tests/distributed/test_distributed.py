@@ -8,10 +8,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from tests.distributed.scenarios import SCENARIOS, fit, network, recipe
+from optim_hparams.step.state import as_floats
+from tests.distributed.scenarios import SCENARIOS, WITH_NORMS, assert_resumes, fit, load_wide_layer, network, recipe
 from tests.helpers import ROOT, assert_identical, environment
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:adamw has no parameter")
 
 
 def assert_all_pass(size, folder):
@@ -30,8 +31,19 @@ def assert_all_pass(size, folder):
     assert [name for name in passed if not (folder / name).exists()] == []
 
 
-def test_two_ranks_and_then_resuming_on_one(tmp_path):
+def test_four_ranks_then_two_then_one(tmp_path):
+    (tmp_path / "four").mkdir()
+    assert_all_pass(4, tmp_path / "four")
     assert_all_pass(2, tmp_path)
+    for key in WITH_NORMS:
+        assert_resumes(network(), key, tmp_path / key)
+    # One rank's blocks of 8-bit state begin elsewhere, so a value far below its new block's peak may be rounded.
+    layer, optimizer = load_wide_layer(tmp_path, shard=False)
+    saved = torch.load(tmp_path / "exp_avg_sq.0.pt").float()
+    torch.testing.assert_close(
+        as_floats("exp_avg_sq", optimizer.state[layer.weight]), saved, rtol=0, atol=1e-8 * saved.max()
+    )
+
     model = network()
     optimizer, scheduler = recipe().build(model)
     model_state, optimizer_state = get_state_dict(model, optimizer)
@@ -43,10 +55,6 @@ def test_two_ranks_and_then_resuming_on_one(tmp_path):
     alone = network()
     fit(alone, *recipe().build(alone), steps=range(6))
     torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=1e-9, atol=1e-9)
-
-
-def test_four_ranks_on_a_grid(tmp_path):
-    assert_all_pass(4, tmp_path)
 
 
 @pytest.mark.parametrize("optimizer", ["decoupled_adamw", "decoupled_sgdw", "rmsprop_tf", "lion"])

@@ -9,7 +9,7 @@ import pytest
 from optim_hparams import ClipHparams, Recipe, cli, compat, registry, scheduler_registry
 from optim_hparams.config.dialects import DIALECTS
 from optim_hparams.groups.kinds import NO_DECAY_KINDS
-from optim_hparams.hparams import ParamGroupsHparams, SchedulerHparams, catalogue
+from optim_hparams.hparams import ParamGroupsHparams, SchedulerHparams, other_libraries
 from optim_hparams.hparams.base import default_of
 from optim_hparams.hparams.groups import RuleHparams
 from optim_hparams.optim.clip import CLIP_TYPES
@@ -48,7 +48,7 @@ def test_other_optimizers():
     rows = table("optimizers", "Other libraries' optimizers")
     listed = {key: source for source, keys in rows for key in keys.split(", ") if key != "muon" or key in registry}
     assert listed == {key: registry._sources[key] for key in registry if key not in FUSED}
-    assert all(f"| `{key}` | Not offered" in text_of("optimizers") for key in catalogue.LEFT_OUT)
+    assert all(f"| `{key}` | Not offered" in text_of("optimizers") for key in other_libraries.LEFT_OUT)
 
 
 def test_schedules():

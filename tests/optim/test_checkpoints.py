@@ -6,7 +6,17 @@ import torch
 import torch_optimizer
 
 from optim_hparams import Clip, Recipe, optim, registry
-from tests.helpers import FIXTURES, FUSED, assert_identical, make, mlp, random_params, snapshot, through_disk, train
+from tests.helpers import (
+    FIXTURES,
+    ON_ANY_SHAPE,
+    assert_identical,
+    make,
+    mlp,
+    random_params,
+    snapshot,
+    through_disk,
+    train,
+)
 
 
 def full_recipe(key, rounding="nearest", **kernel):
@@ -38,14 +48,14 @@ def assert_resumes_exactly(recipe, dtype, order):
 
 @pytest.mark.parametrize("order", [(1, 2), (2, 1)])
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
-@pytest.mark.parametrize("key", FUSED)
+@pytest.mark.parametrize("key", ON_ANY_SHAPE)
 def test_stop_and_resume_is_bit_identical(key, rounding, order):
     recipe = full_recipe(key, rounding, state_dtype="bf16" if rounding == "stochastic" else "auto")
     assert_resumes_exactly(recipe, torch.float32 if rounding == "nearest" else torch.bfloat16, order)
 
 
 @pytest.mark.parametrize("order", [(1, 2), (2, 1)])
-@pytest.mark.parametrize("key", ["lamb", "adagrad", "nadam", "adafactor", "madgrad"])
+@pytest.mark.parametrize("key", ["yogi", "adagrad", "nadam", "novograd", "madgrad"])
 def test_other_libraries_optimizers_resume_too(key, order):
     assert_resumes_exactly(full_recipe(key), torch.float32, order)
 
@@ -216,7 +226,7 @@ def edited(optimizer, change):
         (lambda: trained("xyz", optim.DecoupledAdamW)[0].state_dict(), "no parameter's name"),
         (lambda: optim.DecoupledAdamW(random_params()[:2]).state_dict(), r"\[2\] parameters"),
         (lambda: {"weight": torch.zeros(1)}, "`state` and `param_groups`"),
-        (lambda: edited(trained()[0], lambda saved: saved["param_groups"][0].update(format_version=2)), "version 2"),
+        (lambda: edited(trained()[0], lambda saved: saved["param_groups"][0].update(format_version=3)), "version 3"),
         (lambda: edited(trained()[0], lambda saved: saved["param_groups"][0].update(lr=-1)), "lr"),
         (
             lambda: edited(trained(cls=optim.DecoupledAdamW)[0], lambda saved: saved["state"][2].pop("exp_avg")),
@@ -263,12 +273,12 @@ def test_the_skip_count_is_saved():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
-@pytest.mark.parametrize("key", ["decoupled_adamw", "lamb"])
+@pytest.mark.parametrize("key", ["decoupled_adamw", "yogi"])
 def test_deepcopy_and_pickle_keep_every_option(key, duplicate):
-    kernel = {} if key == "lamb" else {"rounding": "kahan", "state_dtype": "bf16", "backend": "torch"}
+    kernel = {} if key == "yogi" else {"rounding": "kahan", "state_dtype": "bf16", "backend": "torch"}
     recipe = full_recipe(key, nonfinite="raise", **kernel)
     recipe.clip.exclude = ["0.*"]
-    model = mlp().to(torch.float32 if key == "lamb" else torch.bfloat16)
+    model = mlp().to(torch.float32 if key == "yogi" else torch.bfloat16)
     optimizer, scheduler = recipe.build(model)
     train(optimizer, model.parameters(), 3, scheduler)
     twin_model, twin, twin_scheduler = duplicate((model, optimizer, scheduler))
@@ -284,7 +294,7 @@ def test_omegaconf_containers_do_not_reach_the_checkpoint():
     optimizers = [
         optim.AdamW(groups, betas=config.betas),
         registry["adamw"](betas=config.betas).initialize_object(groups),
-        registry["lamb"](betas=config.betas).initialize_object(groups),
+        registry["yogi"](betas=config.betas).initialize_object(groups),
         Recipe.load({"optimizer": {"adamw": {"betas": config.betas}}}).build(mlp())[0],
     ]
     for optimizer in optimizers:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from optim_hparams import Clip, ConfigError, optim, registry
-from optim_hparams.optim import skipping
+from optim_hparams.step import skipping
 from tests.helpers import assert_identical, make, noise, param, random_params, set_grads, snapshot, train
 
 SHAPES = ((5, 3), (2, 3, 2, 2), (7,), (), (0,))
@@ -111,6 +111,7 @@ def test_propagate_does_as_torch(options, backend):
 
 
 @pytest.mark.parametrize("settled_by", ["step", "state_dict", "skipped_steps"])
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_a_skip_that_is_learnt_late_leaves_the_same_run(settled_by, backend, monkeypatch):
     monkeypatch.setattr(skipping.Readback, "is_ready", lambda self: False)
     runs = []

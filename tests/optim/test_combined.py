@@ -6,11 +6,7 @@ import torch
 from optim_hparams import ConfigError, Recipe
 from tests.helpers import assert_identical, mlp, set_grads, snapshot, through_disk, train
 
-OTHERS = [
-    "nadam",
-    pytest.param("muon", marks=pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="no Muon")),
-    "sgd",
-]
+OTHERS = ["nadam", "adafactor", "sgd"]
 
 
 def two_optimizers(other, **sections):
@@ -37,7 +33,7 @@ def test_equals_two_torch_optimizers_under_one_clip_and_schedule(other):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-12)
     torch.testing.assert_close(optimizer.grad_norm, norm)
     assert isinstance(optimizer, torch.optim.Optimizer)
-    assert optimizer.backends == ({"cpu": 8} if other == "sgd" else {"cpu": 6, "unfused": 2})
+    assert optimizer.backends == ({"cpu": 8} if other != "nadam" else {"cpu": 6, "unfused": 2})
 
 
 @pytest.mark.parametrize("other", OTHERS)
@@ -87,7 +83,7 @@ def test_a_group_added_later_goes_to_the_main_optimizer():
     ("sections", "message"),
     [
         ({"optimizer": "lbfgs", "clip": 1}, "LBFGS computes gradients inside"),
-        ({"optimizer": "lamb", "kernel": {"rounding": "kahan"}}, "kernel.rounding: lamb is not a fused"),
+        ({"optimizer": "yogi", "kernel": {"rounding": "kahan"}}, "kernel.rounding: yogi is not a fused"),
     ],
 )
 def test_what_another_librarys_class_cannot_do_is_refused(sections, message):
@@ -101,7 +97,6 @@ def test_one_cycle_refuses_to_cycle_a_momentum_that_only_some_members_have():
         torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="no Muon")
-def test_a_class_that_refuses_some_parameters_gets_a_config_error():
-    with pytest.raises(ConfigError, match=r"Muon refuses these parameters.*rule"):
-        Recipe("muon").build(mlp())
+def test_an_unfused_member_that_ignores_the_kernels_precision_is_named():
+    with pytest.warns(UserWarning, match="nadam is not fused.*rounding or state_dtype"):
+        two_optimizers("nadam", kernel={"rounding": "kahan", "state_dtype": "bf16"}).build(mlp().bfloat16(), 9)

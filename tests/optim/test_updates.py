@@ -10,7 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optim_hparams import ConfigError, optim, registry
-from tests.helpers import FIXTURES, FUSED, assert_identical, make, param, random_params, set_grads, snapshot, train
+from tests.helpers import (
+    FIXTURES,
+    FUSED,
+    ON_ANY_SHAPE,
+    assert_identical,
+    make,
+    param,
+    random_params,
+    set_grads,
+    snapshot,
+    train,
+)
 
 # Each case's `final` is what its `source` (torch, Composer, timm or llm-foundry) produced.
 UPSTREAM = json.loads((FIXTURES / "trajectories.json").read_text())
@@ -152,7 +163,7 @@ def test_an_infinite_weight_without_decay_stays_infinite(backend):
     assert mask.tolist() == [float("-inf"), 0.5]
 
 
-@pytest.mark.parametrize("key", FUSED)
+@pytest.mark.parametrize("key", ON_ANY_SHAPE)
 def test_a_parameter_without_a_gradient_is_untouched_and_uncounted(key):
     params = random_params()
     optimizer = make(key, params)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from optim_hparams import ConfigError, Recipe, optim, scheduler_registry
 from optim_hparams.schedules.time import Clock
-from tests.helpers import FUSED, make, mlp, param, random_params, through_disk, train
+from tests.helpers import ON_ANY_SHAPE, make, mlp, param, random_params, through_disk, train
 
 CLOCK = {"total_steps": 100, "steps_per_epoch": 10, "batch_size": 32, "tokens_per_batch": 1000}
 
@@ -152,7 +152,7 @@ def test_the_clip_threshold_follows_its_schedule():
         assert model.weight.item() == expected
 
 
-@pytest.mark.parametrize("key", FUSED)
+@pytest.mark.parametrize("key", ON_ANY_SHAPE)
 def test_one_cycle_drives_ours_as_it_drives_torchs(key):
     params = random_params()
     optimizers = make(key, params), torch.optim.SGD(random_params(), momentum=0.9)

@@ -2,52 +2,51 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import ctypes
+import functools
+import sys
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..batch import TOTAL, Columns
-from ..program import GRAD, Program
-from ..table import FIRST_CHUNK, NUMEL, TableBatch
-from . import cache, job, source, threads
+from ...compiler.program import Pass
+from ..addresses import COLUMNS, FIRST_CHUNK, MATRICES, ROWS, KernelBackend
+from . import cache, codegen, threads
 
 _ELEMENTS_PER_THREAD = 16_384  # below this, waking another thread costs more than it saves
 
 
-class CpuBatch(TableBatch):
+@functools.cache
+def _c_library() -> tuple[ctypes.CDLL, int, int]:
+    """The library, and the addresses of its functions that get and set a thread's floating-point modes."""
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    getter, setter = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (library.fegetenv, library.fesetenv))
+    return library, getter, setter
+
+
+class CpuBackend(KernelBackend):
     name = "cpu"
-    chunk = job.CHUNK
+    tile_columns = codegen.TILE_COLUMNS
 
-    def __init__(self, program: Program, columns: Columns, rows: Sequence[int], clipped: Sequence[bool]) -> None:
-        super().__init__(program, columns, rows, clipped)
-        self._update_kernel = cache.kernel(source.update_source(program))
-        self._useful_threads = max(1, min(self.chunks, int(self.table[:, NUMEL].sum()) // _ELEMENTS_PER_THREAD))
-        self._unit_factors = np.ones(len(rows))
+    def chunk_size(self, walk: Pass) -> int:
+        return 32_768
 
-    def measure(self, grads: Sequence[Tensor]) -> Tensor:
-        self._refresh(grads)
-        per_chunk = np.empty(self.chunks)
-        self._run(cache.kernel(source.measure_source(self.program.variant.grad_dtype)), per_chunk, self._unit_factors)
-        # Chunks are added in a fixed order, so the number of threads does not change the result.
-        with np.errstate(over="ignore"):
-            per_tensor = np.add.reduceat(per_chunk, self.table[:, FIRST_CHUNK])
-            totals = per_tensor[self.clipped].sum(), per_tensor.sum()
-        return torch.from_numpy(np.concatenate([totals, per_tensor]))
-
-    def update(self, columns: Columns, scalars: np.ndarray, seeds: np.ndarray | None, squares: Tensor | None) -> None:
-        factors = self._unit_factors
-        if squares is not None:
-            sums = squares.numpy()
-            if self.program.variant.skip_nonfinite and not math.isfinite(sums[TOTAL]):
-                return
-            if self.program.scales_gradient:
-                factors = self._clip_factors(scalars, sums)
-        self._refresh(columns[GRAD], seeds)
-        self._run(self._update_kernel, scalars, factors)
-
-    def _run(self, kernel: int, numbers: np.ndarray, factors: np.ndarray) -> None:
-        work = job.describe(self.table, self.chunks, numbers, factors)
-        threads.run(kernel, work.ctypes.data, min(torch.get_num_threads(), self._useful_threads))
+    def launch(self, walk: Pass, table: np.ndarray, numbers: np.ndarray | None, device: torch.device) -> list:
+        chunks = int(table[-1, FIRST_CHUNK])
+        sums = np.empty((0 if walk.is_tiled else len(walk.sums), chunks))
+        # torch.set_flush_denormal reaches only its own thread, so the others take this one's modes while they work.
+        library, get_modes, set_modes = _c_library()
+        modes = (ctypes.c_int64 * 16)()
+        library.fegetenv(modes)
+        request = codegen.Request(
+            0, chunks, table.ctypes.data, 0 if numbers is None else numbers.ctypes.data, sums.ctypes.data,
+            get_modes, set_modes, ctypes.addressof(modes),
+        )  # fmt: skip
+        words = (ctypes.c_int64 * len(request))(*request)
+        useful = min(chunks, int((table[:, MATRICES] * table[:, ROWS]) @ table[:, COLUMNS]) // _ELEMENTS_PER_THREAD)
+        kernel = cache.kernel(codegen.source(walk))
+        threads.run(kernel, ctypes.addressof(words), max(1, min(torch.get_num_threads(), useful)))
+        if not len(sums):
+            return []
+        with np.errstate(all="ignore"):
+            return list(np.add.reduceat(sums, table[:-1, FIRST_CHUNK], axis=1))

@@ -54,7 +54,7 @@ def _toolchain() -> bytes:
     """Everything besides the source that decides the compiled code."""
     import llvmlite
 
-    own_code = Path(__file__).with_name("compiler.py").read_bytes()
+    own_code = Path(__file__).with_name("intrinsics.py").read_bytes()
     return repr((llvmlite.__version__, platform.system(), _host())).encode() + own_code
 
 
@@ -71,7 +71,7 @@ def _read_or_compile(source: str) -> tuple[str, str]:
             name, _, code = content.decode().partition("\n")
             return name, code
 
-    from .compiler import compile_to_ir
+    from .intrinsics import compile_to_ir
 
     name, code = compile_to_ir(source)
     content = f"{name}\n{code}".encode()

@@ -6,12 +6,13 @@ import ctypes
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # calls through it release the GIL
-_IMPORTING_PROCESS = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
 @functools.cache
@@ -27,6 +28,16 @@ def _openmp_parallel() -> Any:
 
 
 @functools.cache
+def _was_forked(process: int) -> bool:
+    """The system is asked, since the fork may have come before this module was imported."""
+    try:
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return True  # the pool is safe either way
+    return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+
+
+@functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One pool per process: threads do not survive a fork."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="optim_hparams")
@@ -36,7 +47,7 @@ def run(kernel: int, job: int, threads: int) -> None:
     """Call `kernel(job)` on `threads` threads and wait for all of them."""
     process = os.getpid()
     # After a fork, OpenMP would wait for ever for its parent's threads.
-    if threads > 1 and process == _IMPORTING_PROCESS and (parallel := _openmp_parallel()):
+    if threads > 1 and not _was_forked(process) and (parallel := _openmp_parallel()):
         parallel(kernel, job, threads, 0)
         return
     worker = _Worker(kernel)

@@ -1,56 +1,63 @@
-"""The `torch` back end: a program as multi-tensor torch operations, for any device, dtype and layout."""
+"""The `torch` back end: a pass as multi-tensor torch operations, for any device, dtype and layout.
+
+Its numbers are Python floats, so on an accelerator it waits for any norm that they depend on.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections import defaultdict
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..batch import TOTAL, Batch, Columns, with_totals
-from ..program import GRAD, Program
+from ...compiler.program import PROCEED, SEED, Pass
+from ...rules.value import Per
+from ..batch import Backend, Batch, Numbers, reduced_shape
+from .calls import script_for
 from .execute import Bundle, execute
-from .norms import tensor_squares
-from .pieces import bundle_indices, cut, piece_limit
-from .plan import plan_for
+from .pieces import bundles_of, cut, piece_limit
+from .sums import Accumulator
 
 
-def _host_can_read(squares: Tensor) -> bool:
-    return squares.is_cpu
-
-
-class TorchBatch(Batch):
+class TorchBackend(Backend):
     name = "torch"
 
-    def __init__(self, program: Program, columns: Columns, rows: Sequence[int], clipped: Sequence[bool]) -> None:
-        super().__init__(program, columns, rows, clipped)
-        self._limit = piece_limit(self.device)
-        self._bundles = bundle_indices(columns[GRAD], self._limit, rows)
+    def run(self, walk: Pass, batch: Batch, numbers: np.ndarray | None) -> list[Numbers]:
+        columns = [batch.tensors[operand.name] for operand in walk.operands]
+        # The first of these gives each parameter's shape and order in memory.
+        whole = [n for n in (*walk.stores, *range(len(columns))) if _is_whole(walk, n)][0]  # noqa: RUF015
+        for n, operand in enumerate(walk.operands):
+            if operand.per != Per.ELEMENT:
+                columns[n] = [_spread(*pair, operand.per) for pair in zip(columns[n], columns[whole])]
+        accumulator = Accumulator(walk, batch, columns[whole])
 
-    def measure(self, grads: Sequence[Tensor]) -> Tensor:
-        return with_totals(tensor_squares(grads), self.clipped)
+        rows = [[]] * len(batch.shapes) if numbers is None else numbers.tolist()
+        is_stochastic = any(instruction.op == "seed" for instruction in walk.instructions)
+        seeds = [int(row[SEED]) for row in rows] if is_stochastic else []
+        alike: dict[tuple[float, ...], list[int]] = defaultdict(list)
+        for index, row in enumerate(rows):
+            if is_stochastic:
+                row[SEED] = 0.0
+            if not walk.stores or row[PROCEED]:
+                alike[tuple(row)].append(index)
 
-    def update(self, columns: Columns, scalars: np.ndarray, seeds: np.ndarray | None, squares: Tensor | None) -> None:
-        program = self.program
-        proceed = factors = None
-        if squares is not None and program.variant.skip_nonfinite:
-            if not _host_can_read(squares):
-                proceed = squares[TOTAL].isfinite()  # decided on the device, so that the host does not wait
-            elif not math.isfinite(squares[TOTAL]):
-                return
-        if squares is not None and program.scales_gradient:
-            factors = self._clip_factors(scalars, squares).to(program.compute_dtype).to(self.device)
+        limit = piece_limit(batch.device)
+        sizes = batch.sizes(Per.ELEMENT).tolist()
+        for row, indices in alike.items():
+            script = script_for(walk, row)
+            for members in bundles_of(indices, sizes, 0 if batch.one_at_a_time else limit):
+                tensors = [[column[index] for index in members] for column in columns]
+                own_seeds = [seeds[index] for index in members] if seeds else []
+                bundle = Bundle(tensors, whole, row, own_seeds, accumulator.targets(members))
+                for piece in cut(bundle, script, limit):
+                    accumulator.add(members, piece.sum_targets, execute(script, piece))
+        return accumulator.results()
 
-        numbers = scalars.tolist()
-        plans = [plan_for(program, row, gated=proceed is not None) for row in numbers]
-        for indices in self._bundles:
-            row = self.rows[indices[0]]
-            bundle = Bundle([[column[i] for i in indices] for column in columns], numbers[row], proceed)
-            if factors is not None:  # under a global norm, one row means one factor
-                shared = program.variant.clip == "norm"
-                bundle.clip_factor = factors[indices[0]] if shared else [factors[i] for i in indices]
-            if seeds is not None:
-                bundle.seeds = seeds[indices].tolist()
-            for piece in cut(bundle, self._limit, touched_rows_only=plans[row].ignores_zero_gradient):
-                execute(plans[row], piece)
+
+def _is_whole(walk: Pass, operand: int) -> bool:
+    return walk.operands[operand].per == Per.ELEMENT and not walk.operands[operand].per_block
+
+
+def _spread(small: Tensor, model: Tensor, per: Per) -> Tensor:
+    return torch.broadcast_to(small.view(reduced_shape(model.shape, per)), model.shape)

@@ -1,26 +1,35 @@
-"""Running a plan on lists of tensors."""
+"""Running a script of torch calls on lists of tensors."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..program import PARAM, Instruction
-from ..rounding import wrap_int32
-from .plan import FUSED, MULTI_TENSOR, Plan
+from ...compiler.bits import wrap_int32
+from ...compiler.program import BLOCK, Instruction, Pass
+from .calls import FUSED, MULTI_TENSOR, Script
 
-_PER_TENSOR: dict[str, Callable[..., Tensor]] = {
-    "sub": operator.sub, "div": operator.truediv,  # with a scalar first, which no multi-tensor call takes
+
+def _block_max(x: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(x, (0, -len(x) % BLOCK)).view(-1, BLOCK)
+    return padded.amax(1, keepdim=True).expand_as(padded).reshape(-1)[: len(x)]
+
+
+PER_TENSOR: dict[str, Callable[..., Tensor]] = {
+    "sub": operator.sub, "div": operator.truediv,  # with a number first, which no multi-tensor call takes
     "lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge, "eq": operator.eq, "ne": operator.ne,
-    "int_add": operator.add, "int_mul": operator.mul, "and": operator.and_, "xor": operator.xor,
-    "shift_right": operator.rshift,
+    "where": torch.where, "truth": lambda x: x != 0,
+    "int_add": operator.add, "int_sub": operator.sub, "int_mul": operator.mul,
+    "int_max": lambda x, y: x.clamp(min=y), "int_min": lambda x, y: x.clamp(max=y),
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor,
+    "shift_left": operator.lshift, "shift_right": operator.rshift, "block_max": _block_max,
     "to_bits": lambda x: x.float().view(torch.int32),
     "round_bfloat16": lambda x: x.bfloat16().float(),
     "round_float16": lambda x: x.half().float(),
@@ -29,73 +38,82 @@ _PER_TENSOR: dict[str, Callable[..., Tensor]] = {
 
 @dataclass
 class Bundle:
-    """Tensors, or pieces of one, that share their scalars."""
+    """Tensors, or pieces of one, that share their numbers."""
 
-    columns: list[list[Tensor]]
-    scalars: list[float]
-    proceed: Tensor | None  # if given, nothing is stored unless it is true
-    clip_factor: Tensor | list[Tensor] = field(default_factory=list)
-    seeds: list[int] = field(default_factory=list)
+    columns: list[list[Tensor]]  # one for each operand
+    model: int  # a column whose tensors have the parameters' shapes
+    numbers: Sequence[float]
+    seeds: list[int]
+    sum_targets: list[list[Tensor]]
     first_index: int = 0  # of this piece, within its tensor
 
+    def indices(self) -> list[Tensor]:
+        """Each element's number within the piece."""
+        models = self.columns[self.model]
+        return [torch.arange(x.numel(), dtype=torch.int32, device=x.device).view(x.shape) for x in models]
 
-def execute(plan: Plan, bundle: Bundle) -> None:
+
+def execute(script: Script, bundle: Bundle) -> list[list[Tensor]]:
+    """Compute and store, and give the values to be summed."""
     values: dict[int, Any] = {}
-    for result, instruction, in_place, last_uses in plan.calls:
+    for result, instruction, in_place, last_uses in script.calls:
         operands = [values[arg] for arg in instruction.args]
-        values[result] = _call(instruction, operands, in_place, bundle, plan.program.compute_dtype)
+        values[result] = _call(script.walk, instruction, operands, in_place, bundle)
         for number in last_uses:
             del values[number]
 
+    def detached(results: list[Tensor]) -> list[Tensor]:
+        """Safe from the stores below."""
+        is_stored = any(results is bundle.columns[operand] for operand in script.stores)
+        return [result.clone() for result in results] if is_stored else results
+
+    summed = [[term.detach() for term in detached(values[number])] for number in script.summed]
     copies = []
-    for tensor, number in plan.stores.items():
-        targets, results = bundle.columns[tensor], values[number]
-        if results is targets:
-            continue
-        if not isinstance(results, list):
-            results = [torch.full_like(target, results) for target in targets]
-        elif any(results is column for column in bundle.columns):  # an earlier copy might overwrite it
-            results = [result.clone() for result in results]
-        if bundle.proceed is not None:
-            results = [torch.where(bundle.proceed, new, old) for new, old in zip(results, targets)]
-        copies.append((targets, results))
+    for operand, number in script.stores.items():
+        targets, results = bundle.columns[operand], values[number]
+        if script.walk.operands[operand].per_block:
+            results = [result[::BLOCK] for result in results]
+            targets = [target[bundle.first_index // BLOCK :][: len(new)] for target, new in zip(targets, results)]
+        if results is not targets:
+            copies.append((targets, detached(results)))
     for targets, results in copies:
         torch._foreach_copy_(targets, results)
+    return summed
 
 
-def _call(instruction: Instruction, operands: list[Any], in_place: bool, bundle: Bundle, real: torch.dtype) -> Any:
+def _call(walk: Pass, instruction: Instruction, operands: list[Any], in_place: bool, bundle: Bundle) -> Any:
     """The result: a list of tensors, or a number. A call in place returns the very list that it was given."""
-    op, _, detail = instruction
-    if op == "scalar":
-        return bundle.scalars[detail]
-    if op == "load":
-        tensors = bundle.columns[detail]
-        return tensors if tensors[0].dtype == real else [tensor.to(real) for tensor in tensors]
+    op, _, detail, kind = instruction
+    dtype, models = torch.int32 if kind == "int" else walk.real, bundle.columns[bundle.model]
     if op in FUSED:
-        weight = detail.sign * math.prod(bundle.scalars[column] for column in detail.scalars)
+        weight = detail.sign * math.prod(bundle.numbers[column] for column in detail.numbers)
         if op == "add_scaled":
             return _multi_tensor("add", operands, in_place, alpha=weight)
         return _multi_tensor(op, operands, in_place, value=weight)
     if op in MULTI_TENSOR and isinstance(operands[0], list):
         return _multi_tensor(op, operands, in_place)
-    if op == "clip":
-        return _multi_tensor("mul", [operands[0], bundle.clip_factor], in_place=False)
-    if op == "integer":
+    if op == "number":
+        return bundle.numbers[detail]
+    if op in ("integer", "literal"):
         return detail
+    if op == "load":
+        tensors = bundle.columns[detail]
+        if walk.operands[detail].per_block:
+            first, offset = divmod(bundle.first_index, BLOCK)
+            tensors = [scales[first:][(index + offset) // BLOCK] for scales, index in zip(tensors, bundle.indices())]
+        return tensors if tensors[0].dtype == dtype else [tensor.to(dtype) for tensor in tensors]
     if op == "seed":
         return [wrap_int32(seed + bundle.first_index) for seed in bundle.seeds]
-
-    params = bundle.columns[PARAM]
     if op == "index":
-        return [torch.arange(p.numel(), dtype=torch.int32, device=p.device).view(p.shape) for p in params]
-    if op == "fill":
-        return [torch.full_like(p, operands[0], dtype=real) for p in params]
+        return bundle.indices()
+    if op == "spread":
+        is_number = not isinstance(operands[0], list)
+        return [torch.full_like(x, operands[0], dtype=dtype) for x in models] if is_number else operands[0]
     if op == "from_bits":
-        return [bits.view(torch.float32).to(real) for bits in operands[0]]
+        return [bits.view(torch.float32).to(dtype) for bits in operands[0]]
     if op == "where" and not isinstance(operands[1], list):  # two plain numbers would give the default dtype
-        operands[1] = [torch.full((), operands[1], dtype=real, device=params[0].device)] * len(params)
-    function = torch.where if op == "where" else _PER_TENSOR[op]
-    return list(map(function, *(x if isinstance(x, list) else repeat(x) for x in operands)))
+        operands[1] = [torch.full((), operands[1], dtype=dtype, device=models[0].device)] * len(models)
+    return list(map(PER_TENSOR[op], *(x if isinstance(x, list) else repeat(x, len(models)) for x in operands)))
 
 
 def _multi_tensor(name: str, operands: list[Any], in_place: bool, **weight: float) -> list[Tensor]:

@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..program import GRAD, PARAM
+from ..memory import in_memory_order
+from .calls import Script
 from .execute import Bundle
 
 
@@ -17,26 +18,17 @@ def piece_limit(device: torch.device) -> int:
     return 2**18 if device.type == "cpu" else 2**24
 
 
-def bundle_indices(grads: Sequence[Tensor], limit: int, rows: Sequence[int]) -> list[list[int]]:
-    """Runs of tensors with one row and at most `limit` elements. A larger or sparse tensor stands alone."""
+def bundles_of(indices: Sequence[int], sizes: Sequence[int], limit: int) -> list[list[int]]:
+    """Runs of tensors with fewer than `limit` elements in all. A larger tensor stands alone."""
     bundles: list[list[int]] = []
-    room, current_row = -1, None
-    for index, (grad, row) in enumerate(zip(grads, rows)):
-        size = limit + 1 if grad.is_sparse else grad.numel()
-        if size > room or row != current_row:
+    room = 0
+    for index in indices:
+        if sizes[index] >= room:
             bundles.append([])
-            room, current_row = limit, row
+            room = limit
         bundles[-1].append(index)
-        room -= size
+        room -= sizes[index]
     return bundles
-
-
-def in_memory_order(tensors: Sequence[Tensor], model: Tensor) -> Sequence[Tensor]:
-    """Views whose elements are numbered as the kernels number `model`'s."""
-    if model.is_contiguous():
-        return tensors
-    order = sorted(range(model.ndim), key=model.stride, reverse=True)
-    return [tensor.permute(order) for tensor in tensors]
 
 
 def split(tensors: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
@@ -53,23 +45,42 @@ def split(tensors: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
             yield from split(inner, limit)
 
 
-def cut(bundle: Bundle, limit: int, touched_rows_only: bool) -> Iterator[Bundle]:
+def cut(bundle: Bundle, script: Script, limit: int) -> Iterator[Bundle]:
     """The dense pieces to run in turn."""
-    grad, param = bundle.columns[GRAD][0], bundle.columns[PARAM][0]
-    if grad.is_sparse and touched_rows_only:
-        grad = grad.coalesce()
-        touched = tuple(grad.indices())
-        gathered = param[touched]
-        yield from cut(replace(bundle, columns=[[grad.values()], [gathered]]), limit, touched_rows_only)
-        param[touched] = gathered
-    elif grad.is_sparse or param.numel() > limit:
-        whole = [grad.to_dense(), *(column[0] for column in bundle.columns[PARAM:])]
-        first_index = 0
-        for pieces in split(in_memory_order(whole, param), limit):
-            yield replace(bundle, columns=[[piece] for piece in pieces], first_index=first_index)
-            first_index += pieces[0].numel()
-    elif bundle.seeds:
-        ordered = [in_memory_order(tensors, tensors[PARAM]) for tensors in zip(*bundle.columns)]
-        yield replace(bundle, columns=[list(column) for column in zip(*ordered)])
+    operands, first = script.walk.operands, [column[0] for column in bundle.columns]
+    sparse = next((tensor.coalesce() for tensor in first if tensor.is_sparse), None)
+    if sparse is not None and script.walk.number_count == 0:  # only the gradient's norm is wanted
+        yield from cut(replace(bundle, columns=[[sparse.values()]]), script, limit)
+    elif sparse is not None and script.ignores_zero_gradient:
+        param, touched = first[bundle.model], tuple(sparse.indices())
+        rows = [[sparse.values() if tensor.is_sparse else tensor[touched]] for tensor in first]
+        yield from cut(replace(bundle, columns=rows), script, limit)
+        param[touched] = rows[bundle.model][0]
+    elif sparse is not None:
+        yield from cut(replace(bundle, columns=[[tensor.to_dense()] for tensor in first]), script, limit)
+    elif first[bundle.model].numel() > limit or bundle.seeds or any(operand.per_block for operand in operands):
+        yield from _in_order(bundle, script, limit)
     else:
         yield bundle
+
+
+def _in_order(bundle: Bundle, script: Script, limit: int) -> Iterator[Bundle]:
+    """Pieces whose elements are numbered as the kernels number them. Blocks' scales are left whole."""
+    walk, columns = script.walk, [*bundle.columns, *bundle.sum_targets]
+    cuttable = [n for n in range(len(columns)) if n >= len(walk.operands) or not walk.operands[n].per_block]
+
+    def with_tensors(members: Sequence[Sequence[Tensor]], first_index: int) -> Bundle:
+        new = dict(enumerate(columns)) | dict(zip(cuttable, map(list, zip(*members))))
+        tensors, count = list(new.values()), len(walk.operands)
+        return replace(bundle, columns=tensors[:count], sum_targets=tensors[count:], first_index=first_index)
+
+    ordered = [in_memory_order([own[n] for n in cuttable], own[bundle.model]) for own in zip(*columns)]
+    if walk.encodes_blocks:  # flat pieces end where blocks do
+        ordered = [[tensor.reshape(-1) for tensor in own] for own in ordered]
+    if len(ordered) > 1:
+        yield with_tensors(ordered, 0)
+        return
+    first_index = 0
+    for pieces in split(ordered[0], limit):
+        yield with_tensors([pieces], first_index)
+        first_index += pieces[0].numel()

@@ -6,7 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..source import define
+from ..codegen import define
 
 
 @triton.jit
@@ -28,25 +28,42 @@ def round_bfloat16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_finite(x: tl.tensor) -> tl.tensor:
-    """For float64."""
-    return ((x.to(tl.int64, bitcast=True) >> 52) & 0x7FF) != 0x7FF
+def masked(mask: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(mask, x, 0)
 
 
 @triton.jit
-def sum_spans(values: tl.tensor, spans: tl.tensor, sums: tl.tensor) -> None:
-    """Each program adds up one span of `values`. No atomics, so the result is the same on every run."""
-    span = tl.program_id(0)
-    start = tl.load(spans + 2 * span)
-    stop = tl.load(spans + 2 * span + 1)
-    partial = tl.zeros((1024,), tl.float64)
+def block_max(x: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    """For each element of `x`, the maximum of its block."""
+    peaks = tl.max(tl.reshape(x, (size // block, block)), 1)
+    return tl.reshape(tl.broadcast_to(peaks[:, None], (size // block, block)), (size,))
+
+
+@triton.jit
+def tensor_of(table: tl.tensor, width: tl.constexpr, tensors: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    """Search the table's first column, which holds each tensor's first chunk."""
+    low, high = tensors * 0, tensors
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_later = tl.load(table + middle.to(tl.int64) * width) <= chunk
+        low, high = tl.where(is_later, middle, low), tl.where(is_later, high, middle)
+    return low.to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["width"])
+def add_chunks(table: tl.tensor, width: tl.tensor, per_chunk: tl.tensor, sums: tl.tensor) -> None:
+    """Each program adds up one sum of one tensor. No atomics, so the result is the same on every run."""
+    tensor, tensors = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
+    values = per_chunk + tl.program_id(1) * tl.load(table + tensors * width)
+    start, stop = tl.load(table + tensor * width), tl.load(table + (tensor + 1) * width)
+    partial = tl.zeros((256,), tl.float64)
     while start < stop:
-        index = start + tl.arange(0, 1024)
+        index = start + tl.arange(0, 256)
         partial += tl.load(values + index, mask=index < stop, other=0)
-        start += 1024
-    tl.store(sums + span, tl.sum(partial, 0))
+        start += 256
+    tl.store(sums + tl.program_id(1) * tensors + tensor, tl.sum(partial, 0))
 
 
 @functools.cache
 def define_kernel(source: str) -> Any:
-    return triton.jit(define(source, "kernel", globals()))
+    return triton.jit(define(source, "kernel", globals()), do_not_specialize=["tensors"])

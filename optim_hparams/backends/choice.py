@@ -1,0 +1,86 @@
+"""Which back end runs which tensors."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterable
+
+import torch
+
+from ..compiler.program import Pass
+from . import selfcheck
+from .addresses import KernelBackend
+from .batch import Backend
+from .cpu import CpuBackend, cache
+from .torch_ops import TorchBackend
+
+BACKENDS = ("auto", "torch", "cpu", "triton")
+TORCH = TorchBackend()
+
+_KERNEL_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton"}
+_LIBRARIES = {"cpu": "numba", "triton": "triton"}
+
+_kernels: dict[str, KernelBackend] = {}
+_faults: dict[tuple[str, torch.device, Pass], str | None] = {}  # of every kernel that has been tried
+_warned: set[str] = set()
+
+
+class BackendError(RuntimeError):
+    """The back end that was asked for by name cannot do the step."""
+
+
+def triton_is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")  # as Triton reads it
+
+
+def choose_backend(requested: str, passes: Iterable[Pass], device: torch.device, obstacle: str | None) -> Backend:
+    """The back end for tensors on `device`. `auto` falls back on `torch`, where a kernel that was named raises.
+
+    `obstacle` says why no kernel can take the tensors, if none can.
+    """
+    name = _KERNEL_FOR_DEVICE.get(device.type, "torch") if requested == "auto" else requested
+    if name == "torch" or (obstacle and requested == "auto"):
+        return TORCH
+    fault = obstacle or next(filter(None, (_fault(name, device, walk) for walk in passes)), None)
+    if fault is None:
+        return _kernels[name]
+    if requested != "auto":
+        raise BackendError(fault)
+    message = f"the {name} kernel is not used on {device}: {fault}. The slower torch back end steps instead"
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=2)
+    return TORCH
+
+
+def _fault(name: str, device: torch.device, walk: Pass) -> str | None:
+    """Why this one kernel cannot be used, if it cannot. It is built and checked the first time."""
+    key = name, device, walk
+    if key not in _faults:
+        try:
+            selfcheck.check(_load(name, device, walk), walk, device)
+            _faults[key] = None
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # compilers and drivers raise anything
+            _faults[key] = str(error) if isinstance(error, BackendError) else f"{type(error).__name__}: {error}"
+    return _faults[key]
+
+
+def _load(name: str, device: torch.device, walk: Pass) -> KernelBackend:
+    if importlib.util.find_spec(_LIBRARIES[name]) is None:
+        raise BackendError(f"{_LIBRARIES[name]} is not installed")
+    if name == "cpu":
+        if device.type != "cpu":
+            raise BackendError(f"it takes CPU tensors, not {device.type}")
+        if any(operand.dtype == torch.float16 for operand in walk.operands) and not cache.converts_float16():
+            raise BackendError("this processor has no fp16 conversion instructions")
+        return _kernels.setdefault(name, CpuBackend())
+    # The interpreter follows the table's addresses on the host, so it cannot take GPU tensors.
+    if device.type != ("cpu" if triton_is_interpreted() else "cuda"):
+        raise BackendError(f"it takes GPU tensors, or CPU tensors under TRITON_INTERPRET=1, not {device.type}")
+    from .triton import TritonBackend
+
+    return _kernels.setdefault(name, TritonBackend())

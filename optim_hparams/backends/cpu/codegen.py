@@ -1,0 +1,252 @@
+"""The source of the CPU kernels. The names that they use are defined in `intrinsics`."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ...compiler.program import BLOCK, PROCEED, Operand, Pass
+from ...rules.value import Per
+from ..addresses import ADDRESSES, COLUMNS, FIRST_CHUNK, MATRICES, ROWS, SPAN, TILE_ROWS, UNITS, table_width
+from ..codegen import OPERATORS, indent, spell
+
+TILE_COLUMNS = 4096
+
+# The processor's own prefetcher stops at each page. Asking for lines ahead, a strip at a time, does not.
+_LINE_BYTES = 64
+_WRITING_STRIP, _READING_STRIP = BLOCK, 256  # elements
+_AHEAD = 512  # elements
+_AHEAD_AT_FULL_SPEED = 128  # a loop that is bound by memory loses from asking for more
+
+
+class Request(NamedTuple):
+    """The words that a kernel's threads share. All but the first two are addresses."""
+
+    next_chunk: int
+    chunks: int
+    table: int
+    numbers: int
+    sums: int
+    get_modes: int
+    set_modes: int
+    modes: int
+
+
+_SPELLINGS = {
+    **OPERATORS,
+    "load": "",  # it depends on the operand
+    "number": "REAL(numbers[{detail}])",
+    "literal": "REAL({detail!r})",
+    "abs": "abs({0})",
+    "sqrt": "sqrt({0})",
+    "sign": "REAL({0} > 0) - REAL({0} < 0)",
+    "maximum": "select(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "minimum": "select(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "where": "select({0}, {1}, {2})",
+    "round_bfloat16": "round_bfloat16({0})",
+    "round_float16": "from_float16(to_float16({0}))",
+    "to_bits": "to_bits(float32({0}))",
+    "from_bits": "REAL(from_bits({0}))",
+    "integer": "int32({detail})",
+    "index": "int32(i)",
+    "seed": "int32(int64(numbers[{detail}]))",
+    "block_max": "int32(0)",  # the loop over the block then raises it
+    **{op: f"{op}({{0}}, {{1}})" for op in ("int_add", "int_sub", "int_mul", "int_max", "int_min")},
+    "and": "int_and_({0}, {1})",
+    "or": "int_or_({0}, {1})",
+    "xor": "int_xor({0}, {1})",
+    "shift_left": "int_shl({0}, {1})",
+    "shift_right": "int_ashr({0}, {1})",
+}
+
+# Numba has no 16-bit floats on the CPU, so they are held as integers: (type in memory, load, store).
+_HELD_AS = {
+    torch.float64: ("float64", "REAL({})", "{}"),
+    torch.float32: ("float32", "REAL({})", "{}"),
+    torch.bfloat16: ("int16", "REAL(from_bfloat16({}))", "to_bfloat16(float32({}))"),
+    torch.float16: ("int16", "REAL(from_float16({}))", "to_float16({})"),
+    torch.int16: ("int16", "int32({})", "int16({})"),
+    torch.uint8: ("uint8", "int32({})", "uint8({})"),
+}
+
+_AT = Request(*range(len(Request._fields)))
+
+# Any number of threads may enter it with the same request; each takes the next chunk until none is left.
+_KERNEL = f"""
+def kernel(address):
+    prefer_wide_vectors()
+    request = pointer(address, int64)
+    own_modes = scratch(int64)
+    call(request[{_AT.get_modes}], own_modes)
+    call(request[{_AT.set_modes}], pointer(request[{_AT.modes}], int64))
+    chunks, sums = request[{_AT.chunks}], pointer(request[{_AT.sums}], float64)
+    tensor = 0
+    chunk = take_next(address + {8 * _AT.next_chunk})
+    while chunk < chunks:
+        while pointer(request[{_AT.table}], int64)[(tensor + 1) * {{width}} + {FIRST_CHUNK}] <= chunk:
+            tensor += 1
+        entry = pointer(request[{_AT.table}] + 8 * tensor * {{width}}, int64)
+        numbers = pointer(request[{_AT.numbers}] + 8 * tensor * {{number_count}}, float64)
+        matrices, rows, columns = entry[{MATRICES}], entry[{ROWS}], entry[{COLUMNS}]
+        start = (chunk - entry[{FIRST_CHUNK}]) * entry[{SPAN}]
+        stop = min(start + entry[{SPAN}], entry[{UNITS}])
+        {{work}}
+        chunk = take_next(address + {8 * _AT.next_chunk})
+    call(request[{_AT.set_modes}], own_modes)
+"""
+
+# Within one row, operands per row stay the same and those per column are read in order, so the loop vectorises.
+_ROW_BY_ROW = """first, end = strip, strip + {length}
+while first < end:
+    row = first // columns
+    to_column = row // rows * columns - row * columns
+    last = min(end, (row + 1) * columns)
+    for i in range(first, last):
+        {body}
+    first = last"""
+
+_TILES = f"""down, across = (rows + {TILE_ROWS - 1}) // {TILE_ROWS}, (columns + {TILE_COLUMNS - 1}) // {TILE_COLUMNS}
+for tile in range(start, stop):
+    matrix, tile_row, tile_column = tile // (down * across), tile // across % down, tile % across
+    left, right = tile_column * {TILE_COLUMNS}, min(columns, (tile_column + 1) * {TILE_COLUMNS})
+    column_layer, row_layer = tile_row * matrices * columns, tile_column * matrices * rows
+    for i in range(column_layer + matrix * columns + left, column_layer + matrix * columns + right):
+        {{clear}}
+    top = matrix * rows + tile_row * {TILE_ROWS}
+    for row in range(top, min(top + {TILE_ROWS}, (matrix + 1) * rows)):
+        to_column = (matrix - row) * columns
+        {{before}}
+        for i in range(row * columns + left, row * columns + right):
+            {{body}}
+        {{after}}"""
+
+_CHUNK, _STRIP, _ELEMENT = range(3)  # how often an instruction's value changes
+
+
+@functools.cache
+def source(walk: Pass) -> str:
+    code = _Code(walk)
+    work = [
+        *(f"address{n} = entry[{ADDRESSES + n}]" for n in range(len(walk.operands))),
+        *(f"tensor{n} = pointer(address{n}, {_HELD_AS[o.dtype][0]})" for n, o in enumerate(walk.operands)),
+        *([f"stop = select(numbers[{PROCEED}] != 0, stop, start)"] if walk.stores else []),
+        *code.lines(_CHUNK),
+        *(_tiled(walk, code) if walk.is_tiled else _flat(walk, code)),
+    ]
+    text = _KERNEL.format(width=table_width(walk), number_count=walk.number_count, work=indent(work, 2))
+    return text.replace("REAL", _HELD_AS[walk.real][0])
+
+
+def _place(number: int, operand: Operand) -> str:
+    """The arguments of `read` and `write` for the current element."""
+    index = {Per.ROW: "row", Per.COLUMN: "i + to_column"}.get(operand.per, "i")
+    return f"tensor{number}, {f'i >> {BLOCK.bit_length() - 1}' if operand.per_block else index}, {number}"
+
+
+class _Code:
+    """A pass's instructions, sorted by the loop that each belongs in.
+
+    Encoding a block needs its maxima first. What depends on them is "late", and runs in a second loop over the block.
+    """
+
+    def __init__(self, walk: Pass) -> None:
+        self._walk, self._spelt = walk, spell(walk, _SPELLINGS)
+        self._pace: list[int] = []
+        self._is_late: list[bool] = []
+        for number, (op, args, detail, _) in enumerate(walk.instructions):
+            pace = _ELEMENT if op == "index" else max((self._pace[arg] for arg in args), default=_CHUNK)
+            if op == "load":
+                operand = walk.operands[detail]
+                loaded = _HELD_AS[operand.dtype][1].format(f"read({_place(detail, operand)})")
+                self._spelt[number] = f"v{number} = {loaded}"
+                pace = _STRIP if operand.per_block and walk.stores else _ELEMENT  # a writing strip is one block
+            self._pace.append(_STRIP if op == "block_max" else pace)
+            self._is_late.append(op == "block_max" or any(self._is_late[arg] for arg in args))
+        self.maxima = {n: own.args[0] for n, own in enumerate(walk.instructions) if own.op == "block_max"}
+        self.held = [n for n, own in enumerate(walk.instructions) if own.op == "hold"]
+
+    def lines(self, pace: int, late: bool = False) -> list[str]:
+        """The instructions and the stores that belong in one place. LLVM drops what is not used there."""
+        numbers = [n for n, own in enumerate(self._pace) if own == pace and self._is_late[n] == late]
+        if pace == _ELEMENT and late:
+            numbers = sorted(self._needed_again(numbers))
+        lines = [
+            f"v{n} = held{n}[i - strip]" if late and n in self.held else self._spelt[n]
+            for n in numbers
+            if n not in self.maxima
+        ]
+        for number, value in self._walk.stores.items():
+            operand = self._walk.operands[number]
+            if (_STRIP if operand.per_block else _ELEMENT, self._is_late[value]) == (pace, late):
+                lines.append(f"write({_place(number, operand)}, {_HELD_AS[operand.dtype][2].format(f'v{value}')})")
+        return lines
+
+    def _needed_again(self, late: list[int]) -> set[int]:
+        """The second loop computes anew whatever it needs, starting from the held values."""
+        needed = set(late)
+        for n in reversed(range(len(self._pace))):
+            if n in needed and n not in self.held:
+                needed.update(arg for arg in self._walk.instructions[n].args if self._pace[arg] == _ELEMENT)
+        return needed
+
+
+def _loop(header: str, body: list[str]) -> list[str]:
+    return [header, *(f"    {line}" for line in body)]
+
+
+def _flat(walk: Pass, code: _Code) -> list[str]:
+    strip = _WRITING_STRIP if walk.stores else _READING_STRIP
+    is_wide = walk.stores and all(operand.dtype.itemsize >= 4 for operand in walk.operands)
+    ahead = _AHEAD_AT_FULL_SPEED if is_wide else _AHEAD
+    prefetches = [
+        f"prefetch(address{n} + strip * {size} + {ahead * size + line})"
+        for n, operand in enumerate(walk.operands)
+        if operand.per == Per.ELEMENT and not operand.per_block and (size := operand.dtype.itemsize)
+        for line in range(0, strip * size, _LINE_BYTES)
+    ]
+    body = code.lines(_ELEMENT)
+    body += [f"v{n} = int_max(v{n}, v{arg})" for n, arg in code.maxima.items()]
+    body += [f"held{n}[i - strip] = v{n}" for n in code.held]
+    for n, (value, _, squared) in enumerate(walk.sums):
+        body.append(f"total{n} = add_product(total{n}, float64(v{value}), {f'float64(v{value})' if squared else 1.0})")
+
+    def one_strip(length: str) -> list[str]:
+        def each_element(lines: list[str]) -> list[str]:
+            return _loop(f"for offset in range({length}):", ["i = strip + offset", *lines])
+
+        lines = ["i = strip", *code.lines(_STRIP), *(f"v{n} = int32(0)" for n in code.maxima)]
+        if walk.reads_rows_or_columns:
+            lines += _ROW_BY_ROW.format(length=length, body=indent(body, 2)).splitlines()
+        else:
+            lines += each_element(body)
+        if code.maxima:
+            lines += ["i = strip", *code.lines(_STRIP, late=True), *each_element(code.lines(_ELEMENT, late=True))]
+        return lines
+
+    # Whole strips have a loop of their own, since a known length saves most of a short loop's overhead.
+    return [
+        *(f"held{n} = scratch(REAL)" for n in code.held),
+        *(f"total{n} = 0.0" for n in range(len(walk.sums))),
+        "strip = start",
+        *_loop(f"while strip + {strip} <= stop:", [*prefetches, *one_strip(str(strip)), f"strip += {strip}"]),
+        *_loop("if strip < stop:", one_strip("stop - strip")),
+        *(f"sums[{n} * chunks + chunk] = total{n}" for n in range(len(walk.sums))),
+    ]
+
+
+def _tiled(walk: Pass, code: _Code) -> list[str]:
+    pointers, clear, before, body, after = [], ["pass"], ["pass"], code.lines(_ELEMENT), ["pass"]
+    for n, (value, per, _) in enumerate(walk.sums):
+        pointers.append(f"partial{n} = pointer(entry[{ADDRESSES + len(walk.operands) + n}], REAL)")
+        if per == Per.ROW:
+            before.append(f"total{n} = REAL(0)")
+            body.append(f"total{n} = add_product(total{n}, v{value}, REAL(1))")
+            after.append(f"partial{n}[row_layer + row] = total{n}")
+        else:
+            clear.append(f"partial{n}[i] = 0")
+            place = f"partial{n}, column_layer + i + to_column, {len(walk.operands) + n}"
+            body.append(f"write({place}, read({place}) + v{value})")
+    parts = {"clear": indent(clear, 2), "before": indent(before, 2), "body": indent(body, 3), "after": indent(after, 2)}
+    return pointers + _TILES.format(**parts).splitlines()

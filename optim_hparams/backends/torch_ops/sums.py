@@ -1,0 +1,79 @@
+"""Collecting a pass's sums from its pieces, without overflow and without fp32's drift."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...compiler.program import Pass
+from ..batch import Batch, Numbers, ordered_sum, reduced_shape
+
+WITHOUT_FLOAT64 = ("mps",)
+
+
+class Accumulator:
+    def __init__(self, walk: Pass, batch: Batch, models: Sequence[Tensor]) -> None:
+        self._walk, self._models = walk, models
+        self._owners: list[int] = []
+        self._parts: list[list[Tensor]] = [[] for _ in walk.sums]  # of sums per tensor, in the order of `_owners`
+        sizes = [batch.sizes(summed.per).tolist() for summed in walk.sums if walk.is_tiled]
+        self._flat = [torch.zeros(sum(own), dtype=walk.real, device=batch.device) for own in sizes]
+        self._views = [flat.split(own) for flat, own in zip(self._flat, sizes)]
+
+    def targets(self, members: list[int]) -> list[list[Tensor]]:
+        """Where rows or columns add up, as views of the parameters' shapes, which can be cut along with them."""
+        return [
+            [
+                views[n].view(reduced_shape(self._models[n].shape, summed.per)).expand_as(self._models[n])
+                for n in members
+            ]
+            for summed, views in zip(self._walk.sums, self._views)
+        ]
+
+    def add(self, members: list[int], targets: list[list[Tensor]], values: list[list[Tensor]]) -> None:
+        if self._walk.is_tiled:
+            for own_targets, terms in zip(targets, values):
+                for target, term in zip(own_targets, terms):
+                    _add_into(target, term)
+        elif values:
+            self._owners += members
+            for parts, summed, terms in zip(self._parts, self._walk.sums, values):
+                parts.append(_totals(terms, summed.squared))
+
+    def results(self) -> list[Numbers]:
+        if self._walk.is_tiled:
+            return self._flat
+        joined = [torch.cat(parts).cpu().double().numpy() if parts else np.zeros(0) for parts in self._parts]
+        return [np.bincount(np.array(self._owners, int), parts, len(self._models)).astype(float) for parts in joined]
+
+
+def _add_into(target: Tensor, term: Tensor) -> None:
+    if term.numel():
+        dims = tuple(dim for dim, stride in enumerate(target.stride()) if stride == 0)
+        first = target[tuple(slice(1) if dim in dims else slice(None) for dim in range(target.ndim))]
+        first += ordered_sum(term, dims)
+
+
+def _totals(terms: list[Tensor], squared: bool) -> Tensor:
+    if terms[0].is_cpu and all(type(term) is Tensor for term in terms):  # NumPy adds in one order, whatever the threads
+        arrays = (term.numpy().astype(np.float64).ravel("K") for term in terms)
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(np.array([np.einsum("i,i", x, x) if squared else x.sum() for x in arrays]))
+    if terms[0].device.type in WITHOUT_FLOAT64:
+        return scaled_squares(terms) if squared else torch.stack([term.sum() for term in terms])
+    if squared:
+        return torch.stack(torch._foreach_norm(terms, 2, dtype=torch.float64)).square()
+    return torch.stack([term.sum(dtype=torch.float64) for term in terms])
+
+
+def scaled_squares(tensors: Sequence[Tensor]) -> Tensor:
+    """Each tensor is scaled into fp32's range first. The result is on the host, so this waits for the device."""
+    pairs = []
+    for tensor in tensors:
+        peak = tensor.abs().max().clamp(min=1e-30) if tensor.numel() else tensor.new_ones(())
+        pairs.append(torch.stack([peak, (tensor / peak).square().sum()]))
+    peaks, sums = torch.stack(pairs).cpu().double().unbind(1)
+    return peaks.square() * sums

@@ -1,0 +1,1 @@
+"""Checking, matching and converting saved state. Internal: nothing here is public API."""

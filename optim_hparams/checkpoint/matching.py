@@ -1,0 +1,84 @@
+"""Finding each parameter in a checkpoint: by name where both sides have names, else by position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..step.naming import listing
+
+Groups = Sequence[dict[str, Any]]
+
+_WRAPPER_SEGMENTS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+class Saved(NamedTuple):
+    """Where a parameter is in the checkpoint."""
+
+    group: int
+    key: Any  # in its `state`
+
+
+class Match(NamedTuple):
+    found: list[Saved | None]  # for each of the optimizer's parameters, in order
+    missing: list[str]
+    unused: list[str]
+
+
+def match_params(groups: Groups, saved_groups: Groups) -> Match:
+    saved = [Saved(number, key) for number, group in enumerate(saved_groups) for key in group["params"]]
+    sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved_groups))
+    # torch.distributed.checkpoint keys the state by name, and leaves `param_names` as they were.
+    keyed_by_name = bool(saved) and all(isinstance(entry.key, str) for entry in saved)
+    names, saved_names = _names(groups), [entry.key for entry in saved] if keyed_by_name else _names(saved_groups)
+
+    if names and saved_names and len(set(saved_names)) == len(saved_names):
+        match = _by_name(names, saved_names, saved)
+        # Its set_state_dict has already put the keys in this optimizer's order, under the model's own names.
+        if not (keyed_by_name and match.missing and sizes == saved_sizes):
+            if len(match.missing) == len(names):
+                raise ValueError(
+                    f"no parameter's name is in the checkpoint: the optimizer has {listing(names)}, the checkpoint "
+                    f"{listing(saved_names)}. To match by position, delete `param_names` from its param_groups"
+                )
+            return match
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"the checkpoint's groups hold {saved_sizes} parameters and the optimizer's {sizes}. "
+            "State can follow parameters between groups only if both sides have `param_names`"
+        )
+    return Match(list(saved), [], [])
+
+
+def _names(groups: Groups) -> list[str] | None:
+    """None unless every parameter has a name of its own."""
+    names = [name for group in groups for name in group.get("param_names", ())]
+    return names if len(set(names)) == len(names) == sum(len(group["params"]) for group in groups) else None
+
+
+def _unwrapped(names: list[str]) -> list[str]:
+    return [".".join(part for part in name.split(".") if part not in _WRAPPER_SEGMENTS) for name in names]
+
+
+def _without_common_prefix(names: list[str]) -> list[str]:
+    """For a model that has become, or was, an attribute of another."""
+    names = _unwrapped(names)
+    prefix = names[0].partition(".")[0] + "."
+    return [name.removeprefix(prefix) for name in names] if all(name.startswith(prefix) for name in names) else names
+
+
+def _by_name(names: list[str], saved_names: list[str], saved: list[Saved]) -> Match:
+    """The first spelling that matches the most parameters."""
+    spellings: list[tuple[Callable[[list[str]], list[str]], ...]] = [
+        (list, list), (_unwrapped, _unwrapped),
+        (_without_common_prefix, _unwrapped), (_unwrapped, _without_common_prefix),
+    ]  # fmt: skip
+    best: list[Saved | None] = [None] * len(names)
+    for spell_ours, spell_saved in spellings:
+        ours, lookup = spell_ours(names), dict(zip(spell_saved(saved_names), saved))
+        found = list(map(lookup.get, ours))
+        if len(lookup) == len(saved) and len(set(ours)) == len(ours) and found.count(None) < best.count(None):
+            best = found
+    taken = set(best)
+    missing = [name for name, entry in zip(names, best) if entry is None]
+    return Match(best, missing, [name for name, entry in zip(saved_names, saved) if entry not in taken])

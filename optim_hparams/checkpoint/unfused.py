@@ -1,0 +1,93 @@
+"""Loading for another library's optimizer, which knows best how to load its own state."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._numbers import plain
+from .loading import MEMBERS_OWN_KEYS, Group, Restorer, Staged
+from .saving import alone
+
+
+class UnfusedRestorer(Restorer):
+    def __init__(self, optimizer: Optimizer, member_number: int) -> None:
+        super().__init__(optimizer)
+        self._member_number = member_number
+
+    def read_group(self, saved: Group, current: Group, hparams: str | None) -> Group:
+        self.check_tag(saved, current)
+        if "rule" not in saved:
+            # Switches that are off may be newer than the checkpoint.
+            lacking = [key for key, default in self.optimizer.defaults.items() if default and key not in saved]
+            if lacking:
+                name = type(self.optimizer).__name__
+                raise ValueError(f"the checkpoint is not from {name}: its groups lack {', '.join(lacking)}")
+        return plain(saved)
+
+    def read_state(self, saved: Mapping[str, Any], param: Tensor, group: Group, notes: list[str]) -> Group:
+        shapes = _shapes(saved)
+        if shapes and param.shape not in shapes.values():  # it is factored or packed, or else another parameter's
+            for name, shape in self._shapes_after_a_step(param, group).items():
+                if shapes.get(name, shape) != shape:
+                    found = tuple(shapes[name])
+                    raise ValueError(f"its shape is {tuple(param.shape)}, but the saved {name!r} has shape {found}")
+        return copy.deepcopy(dict(saved))
+
+    def _shapes_after_a_step(self, param: Tensor, group: Group) -> dict[str, torch.Size]:
+        """Ask the class, by stepping a stand-in. If it cannot be asked, its own load is left to judge."""
+        scratch = torch.ones_like(param).requires_grad_()
+        scratch.grad = torch.ones_like(param)
+        twin = object.__new__(type(self.optimizer))
+        own = {key: copy.copy(v) for key, v in vars(self.optimizer).items() if key != "step" and "_hooks" not in key}
+        groups = [{**copy.deepcopy(group), "params": [scratch]}]
+        try:
+            with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+                warnings.simplefilter("ignore")
+                Optimizer.__setstate__(twin, {**own, "state": defaultdict(dict), "param_groups": []})
+                twin.add_param_group(groups[0])
+                twin.step()
+                return _shapes(twin.state_dict()["state"][0])
+        except Exception:  # it may need a closure, sparse gradients, or state that its constructor makes
+            return _shapes(self.optimizer.state.get(param, {}))
+
+    def prepare(self, staged: Staged, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
+        """Through the class's own load, which places and converts state as that class needs."""
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        packed = {**checkpoint.get(MEMBERS_OWN_KEYS, {}).get(self._member_number, {}), "param_groups": []}
+        packed["state"], position = dict(staged.other_state), 0
+        for group, new in zip(groups, staged.groups):
+            numbered = dict(enumerate(group["params"], position))
+            packed["state"].update({n: staged.state[param] for n, param in numbered.items() if param in staged.state})
+            packed["param_groups"].append({**group, **new, "params": list(numbered)})
+            position += len(numbered)
+
+        before = dict(vars(optimizer))
+        try:
+            with alone(optimizer):
+                optimizer.param_groups = [dict(group) for group in groups]
+                optimizer.load_state_dict(packed)
+                loaded = dict(vars(optimizer))
+        finally:  # nothing shows until every member has loaded
+            vars(optimizer).clear()
+            vars(optimizer).update(before)
+
+        def commit() -> None:
+            vars(optimizer).update({**loaded, "param_groups": groups, "state": before["state"]})
+            super(UnfusedRestorer, self).prepare(Staged(loaded["param_groups"], loaded["state"], {}), checkpoint)()
+
+        return commit
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size]:
+    shapes = {name: value.shape for name, value in state.items() if isinstance(value, Tensor) and value.ndim}
+    for inner in (value for value in state.values() if isinstance(value, Mapping)):
+        shapes |= _shapes(inner)
+    return shapes

@@ -1,0 +1,153 @@
+"""Running a rule once on symbolic values, with the pieces around it in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from ..rules.reductions import read_per, total
+from ..rules.rule import State
+from ..rules.value import Per, UnsupportedOperationError, Value, as_float
+from . import averaging, cautious, clipping, decay, rounding, storage
+from .program import GRAD, HALF_DTYPES, PARAM, Operand, StateLayout, Variant, load
+
+
+class Trace(NamedTuple):
+    states: dict[str, StateLayout]
+    stores: dict[Operand, Value]
+    small_stores: dict[str, Value]
+    recorded: tuple[Value, ...]
+    gradient_sign: Value
+    reads_ndim: bool
+
+
+class _Weight(Value):
+    """What a rule sees as `param`."""
+
+    def __init__(self, value: Value, variant: Variant) -> None:
+        super().__init__(value.op, value.args, detail=value.detail, per=Per.ELEMENT)
+        self.dtype, self.ndim_was_read, self._ndim = variant.param_dtype, False, variant.ndim
+
+    @property
+    def ndim(self) -> int | None:
+        self.ndim_was_read = True
+        return self._ndim
+
+
+class _States:
+    """What a rule sees as `state`. It notes which states are used, and the latest value of each."""
+
+    def __init__(self, layouts: dict[str, StateLayout]) -> None:
+        vars(self).update(_layouts=layouts, _values={})
+
+    def _layout(self, name: str) -> StateLayout:
+        if name not in self._layouts:
+            raise AttributeError(f"the rule uses state.{name}, but its states are {list(self._layouts)}")
+        return self._layouts[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._values:
+            self._values[name] = _saved_value(name, self._layout(name))
+        return self._values[name]
+
+    def __setattr__(self, name: str, value: Value | float) -> None:
+        per, value = self._layout(name).per, as_float(value)
+        if per is None:
+            raise UnsupportedOperationError(f"state.{name} has its own shape, so only on_matrices can change it")
+        if value.per & ~per:
+            given = value.per.name.lower()
+            raise UnsupportedOperationError(f"state.{name} is per {per.name.lower()}, but is set per {given}")
+        self._values[name] = value
+
+
+def _saved_value(name: str, layout: StateLayout) -> Value:
+    if layout.per == Per.ELEMENT:
+        return storage.read(name, layout.dtype)
+    return Value("own_shape" if layout.per is None else "small_state", detail=name, per=layout.per or Per.TENSOR)
+
+
+def state_layouts(variant: Variant) -> dict[str, StateLayout]:
+    """Every state that the variant could use: the rule's own, then those of rounding and averaging."""
+    layouts = {}
+    for name, declared in variant.rule.states.items():
+        state = declared if isinstance(declared, State) else State(declared)
+        per = None if state.shape else read_per(state.per)
+        dtype = variant.state_dtype if per == Per.ELEMENT else variant.real  # the others are too small to matter
+        layouts[name] = StateLayout(state.start, dtype, per, state.keepdim, state.shape)
+    compensation = StateLayout(0.0, variant.state_dtype)
+    return {**layouts, rounding.COMPENSATION: compensation, averaging.AVERAGE: averaging.layout(variant)}
+
+
+def _per_element(value: Value) -> Value:
+    return value if value.per == Per.ELEMENT else Value("spread", (value,), per=Per.ELEMENT)
+
+
+def trace(variant: Variant) -> Trace:
+    c = {
+        name: Value("coefficient", detail=column) if switch is None else switch
+        for column, (name, switch) in enumerate(variant.signature)
+    }
+    layouts = state_layouts(variant)
+    state = _States(layouts)
+    is_half, param = variant.param_dtype in HALF_DTYPES, Operand(PARAM, variant.param_dtype)
+    compensates = is_half and variant.rounding == "kahan"
+
+    old = load(param)
+    weight = _Weight(old + getattr(state, rounding.COMPENSATION) if compensates else old, variant)
+    grad = clipping.clipped(load(Operand(GRAD, variant.grad_dtype)), variant.clips_values)
+    exact = new = _new_weight(variant, weight, grad, state, c)
+
+    # The streams of random bits go to the rule's states, then to the weight or its compensation, then to the average.
+    streams = {name: stream for stream, name in enumerate(n for n in variant.rule.states if n in state._values)}
+    streams |= {rounding.COMPENSATION: len(streams), averaging.AVERAGE: len(streams) + 1}
+    if is_half and variant.rounding == "stochastic":
+        new = rounding.stochastic(exact, variant.param_dtype, streams[rounding.COMPENSATION])
+    elif is_half:
+        new = rounding.nearest(exact, variant.param_dtype)
+    if compensates:
+        setattr(state, rounding.COMPENSATION, rounding.remainder(exact, new))
+    kept = exact if compensates else new
+    if c[averaging.SWITCH]:
+        setattr(state, averaging.AVERAGE, averaging.updated(getattr(state, averaging.AVERAGE), kept, c))
+
+    used = {name: layout for name, layout in layouts.items() if name in state._values}
+    stores: dict[Operand, Value] = {}
+    for name, layout in used.items():
+        if layout.per == Per.ELEMENT:
+            stores |= storage.written(name, layout.dtype, _per_element(state._values[name]), streams[name])
+    small = {name: state._values[name] for name, layout in used.items() if layout.per not in (None, Per.ELEMENT)}
+    recorded = tuple(total(x * x) for x in (weight, kept - weight)) if variant.records else ()
+    return Trace(used, {**stores, param: new}, small, recorded, as_float(c[clipping.SIGN]), weight.ndim_was_read)
+
+
+def _new_weight(variant: Variant, weight: Value, grad: Value, state: _States, c: Mapping[str, Any]) -> Value:
+    """The rule, with weight decay and the cautious add-ons around it."""
+    rule, placed = variant.rule, []
+    if not rule.places_decay:
+        grad = decay.penalised(grad, weight, c)
+
+    def with_decay(direction: Value, rate: Value | float) -> Value:
+        if not rule.places_decay:
+            raise TypeError(f"rule {rule.name!r} uses c.with_decay, so it needs places_decay=True")
+        placed.append(direction)
+        decayed = Value("where", (as_float(rate) != 0, rate * weight, as_float(0.0)))
+        return cautious.update(direction, grad, c) + cautious.decay(decayed, 0.0, direction, weight, c)
+
+    shrunk = weight if rule.places_decay else decay.shrunk(weight, c)
+    own = SimpleNamespace(**{"with_decay": with_decay, **c})
+    result = rule.update(shrunk, grad, state, own) if rule.update else rule.direction(weight, grad, state, own)  # type: ignore[misc]
+    if not isinstance(result, Value) or result.per != Per.ELEMENT:
+        wanted = "update must return the new parameter" if rule.update else "direction must return a value per element"
+        raise TypeError(f"rule {rule.name!r}: {wanted}, computed from `param` or `grad`")
+    result = as_float(result)
+
+    if placed:
+        return weight - result
+    if rule.places_decay and c[cautious.DECAY]:
+        raise ValueError(f"cautious_decay cannot reach the decay of rule {rule.name!r}, which lacks c.with_decay")
+    if rule.update and not (c[cautious.UPDATE] or c[cautious.DECAY]):
+        return result
+    if rule.update:  # taking the direction from the result by subtraction would lose its low bits
+        result = result.args[1] if result.op == "sub" and result.args[0] is shrunk else shrunk - result
+    return cautious.decay(shrunk, weight, result, weight, c) - cautious.update(result, grad, c)

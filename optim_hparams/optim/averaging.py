@@ -1,0 +1,34 @@
+"""Swapping the weights for their averages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compiler.averaging import AVERAGE
+from ..step.jobs import Groups
+
+
+@contextmanager
+def averaged_weights(groups: Groups, state: Mapping[Tensor, Mapping[str, Any]]) -> Iterator[None]:
+    """A parameter that has not been stepped yet is its own average."""
+    params = [param for group in groups if group.get("ema_decay") is not None for param in group["params"]]
+    if not params:
+        raise RuntimeError("no group keeps an average of its weights: set ema_decay, to 0.999 say")
+    params = [param for param in params if AVERAGE in state.get(param, ())]
+    live = [param.detach().clone() for param in params]
+    try:
+        _copy(params, [state[param][AVERAGE] for param in params])
+        yield
+    finally:
+        _copy(params, live)
+
+
+@torch.no_grad()
+def _copy(params: list[Tensor], values: list[Tensor]) -> None:
+    for param, value in zip(params, values):
+        param.copy_(value)

@@ -1,0 +1,57 @@
+"""The operations that look at more than one element. The compiler starts a new stage after each of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._errors import choose
+from .value import Per, UnsupportedOperationError, Value, as_float, sqrt
+
+
+class MatrixCall(NamedTuple):
+    function: Callable[..., Tensor]
+    states: tuple[tuple[str, str], ...]  # each keyword argument, with the name of the state that it gets
+
+
+def read_per(name: str) -> Per:
+    return Per[choose("value of `per`", name, (per.name.lower() for per in Per)).upper()]
+
+
+def total(x: Value, per: str = "tensor") -> Value:
+    """The sum of `x`: one for the whole `tensor`, or one per `row`, `column` or `matrix`."""
+    x, kept = as_float(x), read_per(per)
+    if kept == x.per or kept & ~x.per:
+        raise UnsupportedOperationError(f"a value per {x.per.name.lower()} cannot be reduced to one per {per}")
+    if x.per == Per.ELEMENT and kept == Per.MATRIX:
+        x = total(x, "row")
+    return Value("sum", (x,), per=kept)
+
+
+def mean(x: Value, per: str = "tensor") -> Value:
+    """The mean of `x`: one for the whole `tensor`, or one per `row`, `column` or `matrix`."""
+    summed = total(x, per)
+    return summed / Value("count", detail=x.per & ~summed.per, per=Per.TENSOR)
+
+
+def norm(x: Value, per: str = "tensor") -> Value:
+    """The Euclidean norm of `x`: one for the whole `tensor`, or one per `row`, `column` or `matrix`."""
+    return sqrt(total(x * x, per))
+
+
+def on_matrices(function: Callable[..., Tensor], x: Value, **states: Value) -> Value:
+    """The result of a plain torch function that sees whole tensors, even if they are sharded.
+
+    Args:
+        function: Called as `function(stack, group, **states)`. `stack` holds `x` for several parameters of one shape,
+            along a new first dimension, and `group` is their settings. It returns a tensor of the same shape, and
+            may overwrite `stack`.
+        x: A value per element.
+        states: States that were declared with a `shape`. The function gets them stacked too, and updates them in place.
+    """
+    if any(state.op != "own_shape" for state in states.values()):
+        raise UnsupportedOperationError("on_matrices can pass on only states that were declared with a `shape`")
+    call = MatrixCall(function, tuple((keyword, state.detail) for keyword, state in states.items()))
+    return Value("call", (as_float(x),), detail=call, per=Per.ELEMENT)

@@ -1,0 +1,1 @@
+"""One optimizer step: gather, measure, apply. Internal: nothing here is public API. Start reading at `stepper`."""

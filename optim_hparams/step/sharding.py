@@ -1,0 +1,175 @@
+"""Parameters that are spread over processes: recognising them, and bringing together what their shards give."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..backends.batch import Numbers, beside, library_of
+from ..backends.runner import LocalSum
+from ..rules.rule import Group
+from ..rules.value import Per
+
+FSDP1_HIDES_THE_WHOLE = "FSDP1's flattened shards do not tell how they fit together. Use FSDP2 (fully_shard)"
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded wherever one exists
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_fsdp1_shard(param: Tensor) -> bool:
+    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
+
+
+def any_fsdp1_shard(params: Iterable[Tensor]) -> bool:
+    """With `use_orig_params`, FSDP1 turns parameters into shards in place, at any time."""
+    return is_distributed() and any(not {"_is_flat_param", "_fsdp_flattened"}.isdisjoint(vars(p)) for p in params)
+
+
+def is_called_from(package: str) -> bool:
+    """For callers that leave no other trace, such as a ZeroRedundancyOptimizer that builds its shard."""
+    frame = inspect.currentframe() if package in sys.modules else None
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(package):
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_built_inside_zero() -> bool:
+    return is_called_from("torch.distributed.optim.zero_redundancy_optimizer")
+
+
+def placed_like(tensor: Any, param: Any) -> Any:
+    """`tensor`, sharded as `param` is. Under sequence parallelism, say, a gradient arrives as partial sums."""
+    if is_dtensor(tensor) and is_dtensor(param) and tensor.placements != param.placements:
+        return tensor.redistribute(param.device_mesh, param.placements)
+    return tensor
+
+
+def sharded_like(param: Any, shard: Tensor, shape: Sequence[int], per: Per, keepdim: bool) -> Tensor:
+    """A DTensor for a value `per` part of `param`. It is replicated where `param` is sharded along a reduced axis."""
+    from torch.distributed.tensor import Replicate
+
+    kept = [dim for dim in range(param.ndim) if per.varies_along(dim, param.ndim)]
+    placements = [
+        Replicate() if _dim_of(own) not in kept else own if keepdim else _moved(own, kept.index(own.dim))
+        for own in param.placements
+    ]
+    return _from_shard(shard, param.device_mesh, placements, shape)
+
+
+def _dim_of(placement: Any) -> int | None:
+    return getattr(placement, "dim", None)
+
+
+def _moved(placement: Any, dim: int) -> Any:
+    extra = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+    return type(placement)(dim, **extra)
+
+
+def _from_shard(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(shard, mesh, placements, run_check=False, shape=torch.Size(shape), stride=strides)
+
+
+def _all_reduce(message: Numbers, mesh: Any, dims: Iterable[int | None]) -> Numbers:
+    """The sum over those dimensions of `mesh`. None stands for the whole world."""
+    sent = (message if isinstance(message, Tensor) else torch.from_numpy(message)).to(mesh.device_type)
+    for dim in dims:
+        dist.all_reduce(sent, group=None if dim is None else mesh.get_group(dim))
+    return beside(sent, message)
+
+
+class Shards:
+    """Adds up each parameter's sums over its shards, in one message for each mesh."""
+
+    def __init__(self) -> None:
+        self._specs: list[Any] = []
+        self._shares: dict[Any, np.ndarray] = {}  # by mesh: for each slot 1 / replicas, or 0 if it is not on the mesh
+
+    def add_up(self, sums: Numbers, params: Sequence[Any]) -> Numbers:
+        if not is_distributed():
+            return sums
+        specs = list(map(getattr, params, repeat("_spec"), repeat(None)))
+        if len(specs) != len(self._specs) or not all(map(is_, specs, self._specs)):
+            self._specs, self._shares = specs, _shares_by_mesh(params)
+        xp = library_of(sums)
+        for mesh, host_shares in self._shares.items():
+            shares = beside(host_shares, sums)
+            message = xp.where(shares > 0, sums * shares, 0.0)
+            message[-1] = sums[:, 1].sum() * 0  # NaN if any sum here is not finite, even one that is not on this mesh
+            # A part of the world has a process group only along each of its dimensions.
+            dims = [None] if mesh.size() == dist.get_world_size() else range(mesh.ndim)
+            sums = xp.where(shares > 0, _all_reduce(message, mesh, dims), sums)
+        return sums
+
+
+def _shares_by_mesh(params: Sequence[Any]) -> dict[Any, np.ndarray]:
+    shares: dict[Any, np.ndarray] = defaultdict(lambda: np.eye(len(params) + 1, 1, -len(params)))
+    for slot, param in enumerate(params):
+        if is_dtensor(param) and (mesh := param.device_mesh).get_coordinate() is not None:
+            shares[mesh][slot] = 1 / math.prod(n for n, own in zip(mesh.shape, param.placements) if own.is_replicate())
+    return dict(shares)
+
+
+def complete_sums(jobs: Sequence[tuple[np.ndarray, Sequence[Any], list[LocalSum]]]) -> None:
+    """Add the other ranks' share to a stage's sums, from each job's slots, parameters and sums.
+
+    It takes one message for each dimension of a mesh that cuts through a sum.
+    """
+    wanted = []
+    for slots, params, sums in jobs:
+        for number, (values, sizes, kept, summed) in enumerate(sums if is_dtensor(params[0]) else ()):
+            for slot, param, piece in zip(slots.tolist(), params, values.split(sizes.tolist())):
+                for mesh_dim, dim in enumerate(map(_dim_of, param.placements)):
+                    if dim is not None and summed.varies_along(dim, param.ndim) > kept.varies_along(dim, param.ndim):
+                        wanted.append(((slot, number, mesh_dim), param.device_mesh, piece))
+    messages = defaultdict(list)
+    for (*_, mesh_dim), mesh, piece in sorted(wanted, key=lambda entry: entry[0]):  # one order on all ranks
+        messages[mesh, mesh_dim].append(piece)
+    for (mesh, mesh_dim), pieces in messages.items():
+        message = torch.cat([piece.to(mesh.device_type, torch.float64) for piece in pieces])
+        torch._foreach_copy_(pieces, _all_reduce(message, mesh, [mesh_dim]).split([len(piece) for piece in pieces]))
+
+
+def call_on_whole_matrices(
+    param: Any, group: Group, function: Callable[..., Tensor], stack: Tensor, states: dict[str, Tensor]
+) -> Tensor:
+    """Call `function` on a stack of shards like `param`'s. Each rank gets some of the matrices, whole."""
+    if not is_dtensor(param):
+        return function(stack, group, **states)
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh, shape = param.device_mesh, (len(stack), *param.shape)
+    as_held = [own if _dim_of(own) is None else _moved(own, own.dim + 1) for own in param.placements]
+    shared_out, everywhere = [Shard(0)] * mesh.ndim, [Replicate()] * mesh.ndim
+
+    def moved(shard: Tensor, whole: Sequence[int], old: Sequence[Any], new: Sequence[Any]) -> Tensor:
+        shard = (
+            _from_shard(shard.to(mesh.device_type).contiguous(), mesh, old, whole).redistribute(mesh, new).to_local()
+        )
+        return (shard.wait() if hasattr(shard, "wait") else shard).to(stack.device)
+
+    mine = moved(stack, shape, as_held, shared_out)
+    my_states = {name: moved(state, state.shape, everywhere, shared_out).clone() for name, state in states.items()}
+    result = function(mine, group, **my_states).to(stack.dtype) if len(mine) else mine
+    for name, state in states.items():
+        state.copy_(moved(my_states[name], state.shape, shared_out, everywhere))
+    return moved(result, shape, shared_out, as_held)

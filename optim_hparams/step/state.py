@@ -1,0 +1,194 @@
+"""Creating a parameter's state, and converting state that is held in another way than its program needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends.batch import Batch, reduced_shape, upload
+from ..backends.choice import choose_backend
+from ..backends.memory import is_dense, is_plain, repeats_elements, same_order
+from ..compiler import storage
+from ..compiler.program import BLOCK, HALF_DTYPES, Program, StateLayout
+from ..compiler.stages import conversion
+from ..rules.rule import Group, Rule
+from ..rules.value import Per
+from .operands import describe, has_values, local, require_memory
+from .sharding import is_dtensor, placed_like, sharded_like
+
+STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "8bit": torch.uint8}
+_LEAST_FOR_8BIT = 4096  # elements. Smaller tensors, such as biases and norms, are few and sensitive
+
+
+def state_dtype_for(option: str, param: Tensor) -> torch.dtype:
+    """The real dtype of the parameter's state per element. uint8 stands for 8-bit state."""
+    weight = local(param)
+    if param.is_complex() and option != "auto":
+        raise ValueError(f"state_dtype={option} cannot hold the state of a complex parameter")
+    if option == "8bit" and (param.numel() < _LEAST_FOR_8BIT or not is_dense(weight)):
+        return torch.float32
+    if option != "auto":
+        return STATE_DTYPES[option]
+    return torch.float32 if weight.dtype in HALF_DTYPES else weight.dtype
+
+
+def state_keys(layouts: Mapping[str, StateLayout]) -> list[str]:
+    return [operand.name for name, layout in layouts.items() for operand in storage.operands(name, layout.dtype)]
+
+
+def eight_bit_keys(name: str) -> list[str]:
+    return [operand.name for operand in storage.operands(name, torch.uint8)]
+
+
+def holds(state: Mapping[str, Any], name: str) -> bool:
+    return state.get(name) is not None or eight_bit_keys(name)[0] in state
+
+
+def steps_in(state: Mapping[str, Any], rule: Rule) -> float:
+    """How many steps a parameter has taken. torch's SGD keeps no count, and needs only to know if it began."""
+    if state.get("step") is None:
+        return float(any(holds(state, name) for name in rule.states))
+    if isinstance(state["step"], Tensor):
+        require_memory(state["step"], "its step count")
+    steps = float(state["step"])
+    if not 0 <= steps < math.inf:
+        raise ValueError(f"its step count is {steps}")
+    return steps
+
+
+def new_count(steps: float) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(steps, dtype=torch.float32, device="cpu")
+
+
+def state_shape(layout: StateLayout, shape: torch.Size, group: Group) -> tuple[int, ...]:
+    if layout.shape is not None or layout.per is None:
+        return tuple(layout.shape(group, shape))  # type: ignore[misc]
+    sizes = enumerate(reduced_shape(shape, layout.per))
+    return tuple(size for dim, size in sizes if layout.keepdim or layout.per.varies_along(dim, len(shape)))
+
+
+def missing_state(program: Program, param: Tensor, state: Mapping[str, Any], group: Group) -> dict[str, Any]:
+    """The entries that `state` needs before `program` can run on it. None marks an entry to remove."""
+    if param.is_complex() and (program.needs_matrix_order or program.small_stores):
+        raise ValueError("it is complex, and a rule that works on rows or matrices takes only real parameters")
+    new: dict[str, Any] = {}
+    count, steps = state.get("step"), steps_in(state, program.variant.rule)
+    if not (type(count) is Tensor and count.is_cpu and count.dtype == torch.float32 and not count.is_inference()):
+        new["step"] = new_count(steps)
+    for name, layout in program.states.items():
+        _check(name, layout, param, state, group)
+        if not fits(name, layout, param, state):
+            new |= dict.fromkeys(key for key in (name, *eight_bit_keys(name)) if key in state)
+            new |= converted(name, layout, param, state, group)
+    return new
+
+
+def _check(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any], group: Group) -> None:
+    """Refuse state that cannot be converted."""
+    codes, scales = eight_bit_keys(name)
+    for key in (key for key in (name, codes) if state.get(key) is not None):
+        value, shape = state[key], state_shape(layout, param.shape, group)
+        if not isinstance(value, Tensor) or value.shape != shape:
+            raise ValueError(
+                f"it is {describe(param)}, but its state {key!r} is {describe(value)}. "
+                "After resizing a parameter, resize its state too or delete it with `del optimizer.state[param]`"
+            )
+        if not local(value)._is_zerotensor():
+            require_memory(local(value), f"its state {key!r}")
+    if codes in state:
+        check_eight_bit(name, state)
+        require_memory(state[scales], f"its state {scales!r}")
+
+
+def check_eight_bit(name: str, state: Mapping[str, Any]) -> None:
+    codes, scales = (local(state.get(key)) for key in eight_bit_keys(name))
+    is_right = isinstance(scales, Tensor) and (codes.dtype, scales.dtype) == (torch.uint8, torch.int16)
+    if not (is_right and is_dense(codes) and scales.shape == (-(-codes.numel() // BLOCK),)):
+        raise ValueError(f"its 8-bit state {name!r} is damaged: it needs uint8 codes, and an int16 scale for every 64")
+
+
+def fits(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any]) -> bool:
+    """Whether the state can be used as it is."""
+    weight = local(param)
+    for operand in storage.operands(name, layout.dtype):
+        held = local(state.get(operand.name))
+        if held is None or (held.dtype, held.device, held.layout) != (operand.dtype, weight.device, torch.strided):
+            return False
+        if held.is_neg() or held.is_inference() or held._is_zerotensor():
+            return False
+        if operand.per_block or layout.per != Per.ELEMENT:
+            is_in_order = held.is_contiguous()
+        else:
+            is_in_order = same_order(held, weight) if is_dense(weight) else not repeats_elements(held)
+            is_in_order = is_in_order and held.shape == weight.shape
+        if not is_in_order:
+            return False
+    return True
+
+
+@torch.no_grad()
+def converted(
+    name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any], group: Group
+) -> dict[str, Tensor]:
+    """New tensors for one state, with what `state` holds of it, or else its starting value."""
+    content = as_floats(name, state) if holds(state, name) else param if layout.start is None else layout.start
+    with torch.inference_mode(False), torch.no_grad():  # so that the state can be changed in any mode
+        if layout.dtype != torch.uint8:
+            return {name: _filled(_empty(layout, param, group), content)}
+        codes = torch.zeros_like(param, dtype=torch.uint8, requires_grad=False)
+        scales = local(codes).new_ones(-(-local(codes).numel() // BLOCK), dtype=torch.int16)  # with these, all is 0
+        if isinstance(content, Tensor) or content != 0:
+            _convert([local(_filled(torch.empty_like(codes, dtype=torch.float32), content))], [local(codes), scales])
+        return dict(zip(eight_bit_keys(name), (codes, scales)))
+
+
+def as_floats(name: str, state: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> Tensor:
+    """A state's values. 8-bit ones are decoded, which is exact in bf16 too."""
+    if state.get(name) is not None:
+        return state[name]
+    codes, scales = (state[key] for key in eight_bit_keys(name))
+    floats = torch.empty_like(codes, dtype=dtype)
+    _convert([local(codes), scales.to(local(codes).device).contiguous()], [local(floats)])
+    return floats
+
+
+def _empty(layout: StateLayout, param: Tensor, group: Group) -> Tensor:
+    if layout.per == Per.ELEMENT:
+        return torch.empty_like(param, dtype=param.dtype if param.is_complex() else layout.dtype, requires_grad=False)
+    whole, weight = state_shape(layout, param.shape, group), local(param)
+    if layout.per is None or not is_dtensor(param):  # a state of its own shape is whole on every rank
+        return weight.new_empty(whole, dtype=layout.dtype)
+    shard = weight.new_empty(state_shape(layout, weight.shape, group), dtype=layout.dtype)
+    return sharded_like(param, shard, whole, layout.per, layout.keepdim)
+
+
+def _filled(state: Any, content: Any) -> Tensor:
+    if not isinstance(content, Tensor):
+        local(state).fill_(content)
+        return state
+    content = content.detach()
+    if is_dtensor(state) and not is_dtensor(content):
+        from torch.distributed.tensor import distribute_tensor
+
+        content = distribute_tensor(content, state.device_mesh, state.placements)
+    elif is_dtensor(content) and not is_dtensor(state):
+        content = content.full_tensor()
+    return state.copy_(content.to_dense() if content.is_sparse else placed_like(content, state))
+
+
+def _convert(source: list[Tensor], target: list[Tensor]) -> None:
+    """Copy between floats and 8-bit codes with their scales. Both lie in memory in the same order."""
+    if not has_values(source[0]):
+        return
+    walk, constants = conversion(source[0].dtype, target[0].dtype)
+    operands = (*storage.operands("source", source[0].dtype), *storage.operands("target", target[0].dtype))
+    device, tensors = source[0].device, {operand.name: [own] for operand, own in zip(operands, source + target)}
+    backend = choose_backend("auto", [walk], device, None if all(map(is_plain, source + target)) else "a subclass")
+    numbers = upload(np.array([constants]), device) if backend.keeps_numbers_on_device else np.array([constants])
+    backend.run(walk, Batch(device, dict(tensors), np.array([(1, 1, source[0].numel())]), {}), numbers)

@@ -1,0 +1,89 @@
+"""The three phases of a step, and what is remembered of the last one."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from ..backends.batch import Numbers
+from .apply import apply, uninterrupted
+from .jobs import Groups, Job, Part, Policy
+from .measure import Meter
+from .skipping import Skips
+
+
+class Stepper:
+    """It is an object of its own because trainers wrap optimizers in proxies, which would swallow assignments.
+
+    Attributes:
+        lock: Held during a step, so that threads take turns.
+        grad_norm: The last step's global norm before clipping, if that step measured it.
+        backends: How many tensors each back end took in the last step.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.skips = Skips()
+        self.grad_norm: Numbers | None = None
+        self.backends: Counter[str] = Counter()
+        self._meter = Meter()
+        self._why_busy: str | None = None
+
+    @torch.no_grad()
+    def step(self, parts: Sequence[Part], groups: Groups, policy: Policy) -> None:
+        """Step `parts`, which are the optimizer itself or its members. `groups` are those of all parts."""
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "step() cannot be captured in a CUDA graph: it computes its coefficients on the host, so replays "
+                "would repeat one step's. Capture forward and backward, and call step() after each replay"
+            )
+        with self.lock, unset_fake_temporarily():  # the step's own bookkeeping needs real numbers
+            doubt = self.skips.catch_up(groups)
+
+            # 1. Gather this step's gradients and coefficients, and confirm that no tensor has moved. It writes nothing.
+            jobs: list[Job] = []
+            params: list[torch.Tensor] = []
+            for part in parts:
+                jobs += part.gather(policy, doubt, first_slot=len(params))
+                params += part.params
+
+            # 2. Measure norms, and decide to clip or to skip.
+            decision = self._meter.decide(jobs, params, policy)
+            self.grad_norm = decision.grad_norm
+            verdict = self.skips.verdict_on(decision, params, groups, policy)
+
+            # 3. Apply the update, and count the step.
+            with uninterrupted():
+                if decision.proceed is not False:
+                    apply(jobs, decision)
+                self.skips.remember(verdict, jobs if decision.proceed is not False else [])
+                self.backends = sum((Counter({job.backend_name: len(job.slots)}) for job in jobs), Counter())
+            self.skips.report_known(groups)
+
+    @contextmanager
+    def at_rest(self, groups: Groups, action: str | None = None) -> Iterator[None]:
+        """Between steps, with every count known to be right. A named `action` is refused while this is busy."""
+        with self.lock:
+            if action is not None:
+                self.refuse_if_busy(action)
+            self.skips.settle(groups)
+            yield
+
+    @contextmanager
+    def busy(self, action: str, why: str, groups: Groups) -> Iterator[None]:
+        """Refuse to step, save or load meanwhile. The lock is not held, since backward may run on other threads."""
+        with self.at_rest(groups, action):
+            self._why_busy = why
+        try:
+            yield
+        finally:
+            self._why_busy = None
+
+    def refuse_if_busy(self, action: str) -> None:
+        if self._why_busy is not None:
+            raise RuntimeError(f"{action} is refused {self._why_busy}. Do it after the block")

@@ -1,0 +1,82 @@
+"""The job of another library's optimizer: one call of its own `step`, on clipped copies of the gradients."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..backends.batch import Batch
+from ..backends.choice import TORCH
+from ..backends.runner import LocalSum
+from ..compiler.program import GRAD
+from .adaptive import clip_adaptively
+from .jobs import Decision, Doubt, Job, Policy, gradient_squares
+from .operands import conformed, has_values, local
+from .sharding import placed_like
+
+
+class UnfusedPart(Job):
+    """It is its own only job."""
+
+    backend_name = "unfused"
+    runs_alone = True
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self.params: list[Tensor] = [param for group in optimizer.param_groups for param in group["params"]]
+        self._grads: dict[int, Tensor | None] = {}  # by position, what the optimizer is to see
+
+    def gather(self, policy: Policy, doubt: Doubt | None, first_slot: int) -> list[Job]:
+        is_held = (group.get("lr_mult") == 0 for group in self._optimizer.param_groups for _ in group["params"])
+        for position, (param, hidden) in enumerate(zip(self.params, is_held)):
+            if param.grad is not None:
+                self._grads[position] = None if hidden else param.grad
+        self._stepped = [position for position, grad in self._grads.items() if grad is not None]
+        self.slots = np.array(self._stepped, int) + first_slot
+        return [self] if self._stepped else []
+
+    def squares(self) -> np.ndarray:
+        alike: dict[object, dict[int, Tensor]] = defaultdict(dict)
+        for index, position in enumerate(self._stepped):
+            grad = conformed(self._grads[position], self.params[position])
+            if has_values(grad):
+                alike[grad.device, grad.dtype, grad.layout][index] = grad
+        squares = np.zeros((len(self._stepped), 2))
+        for by_index in alike.values():
+            grads = list(by_index.values())
+            shapes = np.array([(1, 1, grad.numel()) for grad in grads])
+            batch = Batch(grads[0].device, {GRAD: grads}, shapes, {}, one_at_a_time=grads[0].is_sparse)
+            squares[list(by_index)] = gradient_squares(TORCH, batch)
+        return squares
+
+    def clip_adaptively(self, decision: Decision) -> None:
+        assert decision.is_clipped is not None
+        for position in np.array(self._stepped)[decision.is_clipped[self.slots]].tolist():
+            self._grads[position] = clip_adaptively(self.params[position], self._grads[position], decision.policy)
+
+    def run(self, decision: Decision) -> Generator[list[LocalSum], None, None]:
+        for position, slot in zip(self._stepped, self.slots.tolist()):
+            self._grads[position] = _clipped(self._grads[position], self.params[position], decision, slot)
+        originals = {position: self.params[position].grad for position in self._grads}
+        try:
+            for position, grad in self._grads.items():
+                self.params[position].grad = grad
+            self._optimizer.step()
+        finally:
+            for position, grad in originals.items():
+                self.params[position].grad = grad
+        yield from ()
+
+
+def _clipped(grad: Tensor | None, param: Tensor, decision: Decision, slot: int) -> Tensor | None:
+    if decision.factors is not None and decision.factors[slot] != 1:
+        grad = placed_like(grad, param) * float(decision.factors[slot])
+    if decision.policy.clip == "value" and decision.is_clipped is not None and decision.is_clipped[slot]:
+        grad = placed_like(grad, param)
+        grad = grad.coalesce().clone() if grad.is_sparse else grad.clone()
+        local(grad.values() if grad.is_sparse else grad).clamp_(-decision.policy.threshold, decision.policy.threshold)
+    return grad

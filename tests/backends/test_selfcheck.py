@@ -1,0 +1,66 @@
+"""The check on first use, against kernels with faults planted in their source."""
+
+import re
+
+import pytest
+import torch
+
+from optim_hparams import optim
+from optim_hparams.backends import choice
+from optim_hparams.backends.cpu import codegen as cpu_codegen
+from tests.helpers import assert_identical, random_params, set_grads, snapshot
+
+
+def swap_two_numbers(text):
+    first, second = re.findall(r"numbers(?:\[| \+ )\d+", text)[-2:]
+    return re.sub(rf"({re.escape(first)}|{re.escape(second)})\b", lambda m: second if m[1] == first else first, text)
+
+
+def replacing(pattern, new):
+    return lambda text: re.sub(pattern, new, text)
+
+
+FAULTS = {
+    "swapped numbers": swap_two_numbers,
+    "the first tensor's numbers for all": replacing(r"tensor \* (\d+)(, float64\)|\n    matrices)", r"0\2"),
+    "a skipped tail": replacing(r"(entry\[1\]|tl\.load\(entry \+ 1\))", r"(\1 // 8 * 8)"),
+    "a write past the end": replacing(r"(entry\[1\]|tl\.load\(entry \+ 1\))", r"(\1 + 1)"),
+    "the first chunk twice": replacing(r"start = \(chunk - ", "start = 0 * (chunk - "),
+    "an ignored skip": replacing(r"!= 0, stop, start\)", "!= 0, stop, stop)"),
+    "a misaligned tensor taken as aligned": replacing(r"(address0 = .*)", r"\1 // 16 * 16"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught_before_it_touches_a_weight(fault, kernel, monkeypatch, tmp_path):
+    codegen = cpu_codegen if kernel == "cpu" else pytest.importorskip("optim_hparams.backends.triton.codegen")
+    sound = codegen.source
+
+    def faulty(walk):
+        assert FAULTS[fault](sound(walk)) != sound(walk)
+        return FAULTS[fault](sound(walk))
+
+    monkeypatch.setenv("OPTIM_HPARAMS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(codegen, "source", faulty)
+    monkeypatch.setattr(choice, "_faults", {})
+    params = random_params()
+    optimizer = optim.AdamW(params, backend=kernel)
+    set_grads(params, 0)
+    before = snapshot(optimizer)
+    with pytest.raises(optim.BackendError, match="on scratch tensors"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_auto_warns_of_a_faulty_kernel_and_steps_without_it(monkeypatch, tmp_path):
+    sound = cpu_codegen.source
+    monkeypatch.setenv("OPTIM_HPARAMS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cpu_codegen, "source", lambda walk: swap_two_numbers(sound(walk)))
+    monkeypatch.setattr(choice, "_faults", {})
+    monkeypatch.setattr(choice, "_warned", set())
+    weight = torch.ones(70)
+    weight.grad = torch.ones(70)
+    optimizer = optim.SGD([weight], lr=0.25)
+    with pytest.warns(UserWarning, match="scratch tensors"):
+        optimizer.step()
+    assert (weight.tolist(), optimizer.backends) == ([0.75] * 70, {"torch": 1})

@@ -1,0 +1,138 @@
+"""Threads, signals, loss scalers and edits of the groups."""
+
+import copy
+import signal
+import threading
+
+import pytest
+import torch
+
+from optim_hparams import Clip, Recipe, optim
+from optim_hparams.backends.cpu import threads
+from optim_hparams.step.binding import Binding
+from tests.helpers import assert_identical, mlp, param, random_params, set_grads, snapshot, train
+
+
+def test_threads_take_turns_and_keep_their_gradients_alive():
+    weight = torch.zeros(300_000)
+    optimizer = optim.SGD([weight], lr=1)
+
+    def work():
+        for _ in range(50):
+            weight.grad = torch.ones(300_000)  # which frees the one that the other thread may be reading
+            optimizer.step()
+
+    workers = [threading.Thread(target=work) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert (weight.unique().tolist(), optimizer.state[weight]["step"]) == ([-100], 100)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_the_update_waits_until_the_step_is_whole(number, monkeypatch):
+    ours, theirs = ([*random_params(), *random_params(dtype=torch.float64)] for _ in range(2))
+    optimizer, reference = optim.AdamW(ours), optim.AdamW(theirs)
+    train(optimizer, ours, 1), train(reference, theirs, 2)
+    run, before = threads.run, signal.signal(number, signal.default_int_handler)
+    monkeypatch.setattr(threads, "run", lambda *arguments: (run(*arguments), signal.raise_signal(number)))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(optimizer, ours, range(1, 2))
+        assert signal.getsignal(number) is signal.default_int_handler
+    finally:
+        signal.signal(number, before)
+    assert_identical(snapshot(optimizer), snapshot(reference))
+
+
+def test_a_changing_set_of_gradients_binds_each_parameter_once(backend, monkeypatch):
+    bound, bind = [], Binding.bind
+    monkeypatch.setattr(Binding, "bind", lambda self, stale, *rest: (bound.extend(stale), bind(self, stale, *rest))[1])
+    ours, theirs = random_params([(3,)] * 6), random_params([(3,)] * 6)
+    optimizer, reference = optim.AdamW(ours, backend=backend), torch.optim.AdamW(theirs)
+    for step, present in enumerate(torch.rand(12, 6) < 0.6):
+        for params, own in ((ours, optimizer), (theirs, reference)):
+            set_grads(params, step)
+            for weight, is_present in zip(params, present):
+                weight.grad = weight.grad if is_present else None
+            own.step()
+    torch.testing.assert_close(ours, theirs)
+    assert sorted(bound) == list(range(6))
+
+
+@pytest.mark.parametrize("clip", [None, 1.0, Clip("value", 0.5), Clip("adaptive", 0.1)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_with_fused_true_a_loss_scaler_steps_even_fp16_weights(dtype, clip, backend):
+    weight, plain = param([1.0, 2.0], dtype=dtype), param([1.0, 2.0], dtype=dtype)
+    optimizer = optim.SGD([weight], lr=0.125, momentum=0.5, clip=clip, fused=True, backend=backend)
+    reference = optim.SGD([plain], lr=0.125, momentum=0.5, clip=clip, backend=backend)
+    scaler = torch.amp.GradScaler(weight.device.type, init_scale=256)
+    for slope in (3.0, float("inf"), 2.0):
+        optimizer.zero_grad(), reference.zero_grad()
+        scaler.scale((slope * weight).float().sum()).backward()
+        scaler.step(optimizer), scaler.update()
+        if slope < 4:
+            (slope * plain).sum().backward()
+            reference.step()
+    torch.testing.assert_close(snapshot(optimizer), snapshot(reference))
+    assert (optimizer.skipped_steps, scaler.get_scale()) == (0, 128)
+    assert not getattr(reference, "_step_supports_amp_scaling", False)  # or Lightning would refuse to clip
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_parameter_that_replaces_an_excluded_one_is_excluded(by_name):
+    first, second = param([0.0], 4.0), param([0.0], 4.0)
+    optimizer = optim.SGD([("a", first), ("b", second)], lr=1, clip=Clip("value", 1, ["b" if by_name else second]))
+    optimizer.step()
+    optimizer.param_groups[0]["params"][:] = first, second = param([0.0], 4.0), param([0.0], 4.0)
+    optimizer.step()
+    assert (first.item(), second.item()) == (-1, -4)
+
+
+def test_a_recipes_exclusions_survive_a_swap_of_all_parameters():
+    optimizer, _ = Recipe({"sgd": {"lr": 1}}, clip={"type": "value", "exclude": "*bias"}).build(torch.nn.Linear(1, 1))
+    optimizer.param_groups[0]["params"] = weight, bias = [param([[0.0]], 4.0), param([0.0], 4.0)]
+    optimizer.step()
+    assert (weight.item(), bias.item()) == (-1, -4)
+
+
+def test_a_group_that_is_appended_by_hand_steps():
+    first, second = param([0.0], 1.0), param([0.0], 1.0)
+    optimizer = optim.DecoupledSGDW([first], lr=1)
+    optimizer.step()
+    optimizer.param_groups.append({**optimizer.defaults, "params": [second], "lr": 0.5})
+    optimizer.step()
+    assert (first.item(), second.item()) == (-2, -0.5)
+
+
+@pytest.mark.parametrize("other", ["sgd", "nadam"])
+def test_the_groups_and_state_of_several_optimizers_can_be_edited(other):
+    model = mlp()
+    optimizer, _ = Recipe("adamw", {"rules": {"last": {"match": "4.*", "optimizer": other}}}).build(model)
+    train(optimizer, model.parameters(), 1)
+    before, dropped = copy.deepcopy(model), optimizer.param_groups.pop()
+    train(optimizer, model.parameters(), 1)
+    assert (model[4].bias.equal(before[4].bias), model[0].bias.equal(before[0].bias)) == (True, False)
+
+    optimizer.param_groups = [{**optimizer.param_groups[0], "lr": 0.0}, dropped]
+    optimizer.state = type(optimizer.state)(dict)
+    before = copy.deepcopy(model)
+    train(optimizer, model.parameters(), 1)
+    assert (model[4].bias.equal(before[4].bias), model[0].bias.equal(before[0].bias)) == (False, True)
+    assert [state["step"] for state in optimizer.state.values()] == [1] * 8
+    assert ("mu_product" in optimizer.state[model[4].bias]) == (other == "nadam")
+
+
+def test_loading_keeps_the_checkpoints_names_and_its_state_under_other_keys():
+    source, target = optim.AdamW(zip("abc", random_params())), optim.AdamW(random_params())
+    source.state["epoch"] = {"count": torch.tensor(3)}
+    target.load_state_dict(source.state_dict())
+    assert (target.param_groups[0]["param_names"], target.state["epoch"]) == (list("abc"), {"count": 3})
+    train(target, target.param_groups[0]["params"], 2)
+    assert target.state_dict()["state"]["epoch"] == {"count": 3}
+
+
+def test_adamw_has_torchs_defaults():
+    ours, theirs = optim.AdamW(random_params()).defaults, torch.optim.AdamW(random_params()).defaults
+    assert {key: ours[key] for key in theirs} == theirs
