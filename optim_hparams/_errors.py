@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 Key = str | int
 
+_MOST_CHOICES = 30
+
 
 class Place(NamedTuple):
     """Where a value was written: a file and line, or a flag."""
@@ -74,11 +76,15 @@ def nearest(name: object, choices: Iterable[str], cutoff: float = 0.6) -> str | 
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:
-    """Say that `name` is not a `what`, with the nearest choice and the full list."""
+    """Say that `name` is not a `what`, with the nearest choice. Of many choices, only the nearest are listed."""
     choices = list(choices)
     guess = nearest(name, choices)
     hint = f"; did you mean {guess!r}?" if guess else "."
-    return f"unknown {what} {brief(name)}{hint} Choices: {', '.join(choices)}"
+    if len(choices) <= _MOST_CHOICES:
+        return f"unknown {what} {brief(name)}{hint} Choices: {', '.join(choices)}"
+    by_folded = {fold(choice): choice for choice in choices}
+    near = [by_folded[match] for match in difflib.get_close_matches(fold(name)[:200], by_folded, n=5, cutoff=0)]
+    return f"unknown {what} {brief(name)}{hint} The nearest of the {len(choices)} choices: {', '.join(near)}"
 
 
 def choose(what: str, name: object, choices: Iterable[str]) -> str:

@@ -24,7 +24,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             shutil.copymode(target, partial)
         os.replace(partial, target)
     except OSError as error:
-        if error.filename == str(partial):
+        if error.filename in (None, str(partial)):
             error.filename = os.fspath(path)
         raise
     finally:

@@ -43,6 +43,12 @@ def number(key: str, value: Any, allowed: Range = NOT_NEGATIVE) -> float:
     return float(value)
 
 
+def whole_number(key: str, value: Any, least: int) -> int:
+    if number(key, value, Range(least)) % 1:
+        raise ConfigError(f"expected a whole number, got {value}", [key])
+    return int(value)
+
+
 def plain(value: Any) -> Any:
     """Builtin types in place of NumPy's and OmegaConf's, which `weights_only=True` would not load."""
     if isinstance(value, np.generic):

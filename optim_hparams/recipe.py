@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
+import functools
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from torch.optim import Optimizer
 
-from ._errors import ConfigError, under
+from ._errors import ConfigError, choose, under
 from ._files import atomic_write
 from .config import arguments, interpolation, reading, yaml_io
+from .config.formats import dump
 from .config.node import Node
 from .groups import Plan
 from .groups.planner import make_plan
@@ -30,10 +31,14 @@ from .hparams.groups import Grouping, write_groups
 from .hparams.lookup import Lookup
 from .hparams.memory import state_bytes
 from .hparams.optimizers import BUILT_IN
-from .hparams.schedulers import multiply, read_schedules, standard_time, write_schedules
-from .schedules import Scheduler
-from .schedules.shapes import Schedule
+from .hparams.schedule import standard_time
+from .hparams.schedule_registry import read_schedules, timetable, write_schedules
+from .hparams.scheduling import Timetable
+from .optim.base import ClippingOptimizer
+from .optim.combined import Combined
+from .schedules import Scheduler, shapes
 from .schedules.time import Clock, parse_time
+from .schedules.tracks import EXEMPT
 
 
 @dataclasses.dataclass
@@ -55,6 +60,18 @@ class Recipe:
     scheduler: list[SchedulerHparams] = dataclasses.field(default_factory=list)
     max_duration: str | None = None
     kernel: KernelHparams = dataclasses.field(default_factory=KernelHparams)
+
+    if TYPE_CHECKING:  # the constructor takes plain data too, and turns it into the types above
+
+        def __init__(
+            self,
+            optimizer: OptimizerHparams | str | Mapping[str, Any],
+            param_groups: ParamGroupsHparams | Mapping[str, Any] | None = ...,
+            clip: ClipHparams | float | Mapping[str, Any] | None = ...,
+            scheduler: SchedulerHparams | str | Mapping[str, Any] | Sequence[Any] | None = ...,
+            max_duration: str | int | None = ...,
+            kernel: KernelHparams | Mapping[str, Any] | None = ...,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         """Each section may also be given as the plain data that a file would hold."""
@@ -79,7 +96,7 @@ class Recipe:
     @classmethod
     def load(
         cls,
-        source: str | os.PathLike[str] | Mapping[Any, Any],
+        source: reading.Source,
         overrides: Iterable[str] | Mapping[str, Any] = (),
         *,
         section: str | None = None,
@@ -89,11 +106,11 @@ class Recipe:
         """Read a recipe, in our own form or another tool's.
 
         Args:
-            source: A YAML or JSON file, or a mapping (OmegaConf's too).
+            source: A YAML, JSON or TOML file, a mapping (OmegaConf's too), or transformers' `TrainingArguments`.
             overrides: Command-line words such as `["--lr", "1e-4"]`, or dotted keys with values. They beat the source.
             section: The dotted path of the block to read, where there are several.
             dialect: Whose file it is, where its shape leaves a doubt.
-            ignore: Top-level keys that are the trainer's own.
+            ignore: Keys that are the trainer's own, to be neither read nor warned of. Deeper ones are dotted.
 
         Raises:
             ConfigError: With the file, line and key of whatever is wrong.
@@ -123,7 +140,10 @@ class Recipe:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data with every default written out. Loading it gives an equal recipe."""
-        sections = {
+        return interpolation.escape(self._sections())
+
+    def _sections(self) -> dict[str, Any]:
+        return {
             "optimizer": registry._write(self.optimizer),
             "param_groups": write_groups(self.param_groups),
             "clip": self.clip and write_clip(self.clip),
@@ -131,16 +151,19 @@ class Recipe:
             "max_duration": self.max_duration,
             "kernel": self.kernel._values(),
         }
-        return interpolation.escape(sections)
+
+    def to_flat(self) -> dict[str, bool | int | float | str]:
+        """Dotted keys with plain scalars, for TensorBoard's and W&B's tables of hyperparameters."""
+        return dict(_flattened(self._sections(), ()))
 
     def to_yaml(self) -> str:
         return yaml_io.dump(self.to_dict())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write YAML, or JSON to a `.json` file. The file is replaced whole or not at all."""
-        is_json = os.fspath(path).lower().endswith(".json")
+        """Write YAML, or JSON or TOML to a file with that suffix. The file is replaced whole or not at all."""
+        text = dump(self.to_dict(), Path(path).suffix)
         with atomic_write(path) as stream:
-            stream.write((json.dumps(self.to_dict(), indent=2) + "\n" if is_json else self.to_yaml()).encode())
+            stream.write(text.encode())
 
     def plan(self, model: nn.Module) -> Plan:
         """Each parameter's lr and decay, and why. It changes nothing, and takes a model on the meta device."""
@@ -154,7 +177,9 @@ class Recipe:
         steps_per_epoch: int | None = None,
         batch_size: int | None = None,
         tokens_per_batch: int | None = None,
-    ) -> tuple[Optimizer, Scheduler]:
+        *,
+        resume: str | None = None,
+    ) -> tuple[ClippingOptimizer, Scheduler]:
         """The optimizer and its scheduler. Frozen parameters get `requires_grad` off, once nothing can fail.
 
         Args:
@@ -163,16 +188,48 @@ class Recipe:
             steps_per_epoch: For times in `ep`.
             batch_size: Samples per step over all processes, for times in `sp`.
             tokens_per_batch: Likewise, for times in `tok`.
+            resume: With `"config"`, this recipe's values win whenever anyone calls the optimizer's `load_state_dict`.
+                With `"checkpoint"`, the saved ones do, without a warning.
+
+        Returns:
+            The optimizer and the scheduler. If the optimizer is another library's, and is neither clipped nor
+            combined, it is that library's own object, with `recording` and nothing else of ours.
         """
+        clock = Clock(total_steps, steps_per_epoch, batch_size, tokens_per_batch)
+        return self._build(model, clock, resume, always_ours=resume is not None)
+
+    def _build(
+        self, model: nn.Module, clock: Clock, resume: str | None, always_ours: bool
+    ) -> tuple[ClippingOptimizer, Scheduler]:
         with _placed(self._written):
             plan, grouping = self._plan(model)
-            clock = self._clock(Clock(total_steps, steps_per_epoch, batch_size, tokens_per_batch))
-            schedule, clip_schedule = self._schedules(clock)
-            optimizer = assemble(plan, grouping.optimizers, clip_for(model, plan, self.clip), self.kernel)
-        scheduler = Scheduler(optimizer, schedule, clip_schedule, clock.total_steps)
+            times = self._timetable(self._clock(clock))
+            if clock.total_steps is None and self.max_duration is not None:
+                times = times._replace(units={parse_time(self.max_duration).unit})
+            optimizer: Any = assemble(plan, grouping.optimizers, clip_for(model, plan, self.clip), self.kernel)
+            if always_ours and not isinstance(optimizer, ClippingOptimizer):
+                optimizer = Combined([optimizer])
+            if resume is not None:
+                with under("resume"):
+                    optimizer._whose_hparams = choose("source of hyperparameters", resume, ("checkpoint", "config"))
+            scheduler = times.scheduler(optimizer, labels_of(plan), "scheduler")
         for planned in plan.values():
             if planned.frozen:
                 planned.param.requires_grad_(False)
+        return optimizer, scheduler
+
+    def _build_for_trainer(
+        self, model: nn.Module, sizes: Mapping[str, Any], resume: str | None
+    ) -> tuple[ClippingOptimizer, Scheduler]:
+        """For a trainer that knows the run's length, and that logs the gradient norm."""
+        if sizes["total_steps"] is not None and self.max_duration is not None:
+            with suppress(ConfigError):  # it may need a size that the trainer does not know
+                own = self._clock(Clock(**{**sizes, "total_steps": None})).total_steps
+                if own != sizes["total_steps"]:
+                    message = f"the trainer's {sizes['total_steps']} steps replace the recipe's max_duration"
+                    warnings.warn(f"{message} of {self.max_duration}, which is {own} steps", stacklevel=3)
+        optimizer, scheduler = self._build(model, Clock(**sizes), resume, always_ours=True)
+        optimizer._reports_norm = True
         return optimizer, scheduler
 
     def _plan(self, model: nn.Module) -> tuple[Plan, Grouping]:
@@ -189,13 +246,32 @@ class Recipe:
         with under("max_duration"):
             return dataclasses.replace(clock, total_steps=math.ceil(clock.steps(self.max_duration)))
 
-    def _schedules(self, clock: Clock) -> tuple[Schedule | None, Schedule | None]:
-        """Of the lr, and of the clip threshold."""
+    def _timetable(self, clock: Clock) -> Timetable:
         with under("scheduler"):
-            schedule = multiply(self.scheduler, clock)
+            times = timetable(self.scheduler, clock)
+        if self.clip is None or self.clip.threshold == 0 or not self.clip.scheduler:
+            return times
         with under("clip", "scheduler"):
-            is_clipping = self.clip is not None and self.clip.threshold > 0
-            return schedule, multiply(self.clip.scheduler or (), clock) if self.clip and is_clipping else None
+            factors = [track.schedule for track in timetable(self.clip.scheduler, clock).tracks]
+        return times._replace(clip=functools.partial(shapes.product, factors))
+
+
+def as_recipe(given: Recipe | str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
+    return given if isinstance(given, Recipe) else Recipe.load(given)
+
+
+def labels_of(plan: Plan) -> list[list[str]]:
+    """For each group, the names by which a schedule's `only` can pick it."""
+    return [[*group.rules, *[EXEMPT] * group.is_exempt] for group in plan._groups]
+
+
+def _flattened(data: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """What is unset or empty is left out, since TensorBoard takes neither."""
+    if isinstance(data, dict | list):
+        for key, item in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from _flattened(item, (*path, str(key)))
+    elif data is not None:
+        yield ".".join(path), data
 
 
 @contextmanager

@@ -9,23 +9,24 @@ import pytest
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "optim_hparams"
-SHARED = {"_errors", "_decode", "_files", "_numbers"}  # helpers that import only each other
+SHARED = {"_errors", "_decode", "_files", "_numbers", "_callers"}  # helpers that import only each other
 MAY_IMPORT = {
     "rules": set(),
     "compiler": {"rules"},
     "backends": {"compiler", "rules"},
     "step": {"backends", "compiler", "rules"},
-    "checkpoint": {"step", "compiler"},
-    "optim": {"checkpoint", "step", "backends", "compiler", "rules"},
+    "checkpoint": {"step", "compiler", "schedules"},
+    "optim": {"schedules", "checkpoint", "step", "backends", "compiler", "rules"},
     "groups": set(),
     "schedules": set(),
-    "hparams": {"optim", "step", "compiler", "groups", "schedules"},
+    "hparams": {"optim", "checkpoint", "step", "compiler", "groups", "schedules"},
     "config": set(),
     **dict.fromkeys(SHARED, frozenset()),
 }
-for name in ("recipe", "compat", "trainer", "cli", "__main__", "__init__"):
+for name in ("recipe", "compat", "integrations", "trainer", "cli", "__main__", "__init__"):
     MAY_IMPORT[name] = {*MAY_IMPORT, "__version__"}
 ONLY_IN = {"yahp": "hparams", "numba": "backends", "triton": "backends", "hydra": "config"}
+ONLY_IN |= {"transformers": "integrations", "lightning": "integrations"}
 
 
 def imported_by(path):

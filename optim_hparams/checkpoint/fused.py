@@ -15,6 +15,7 @@ from ..compiler.averaging import AVERAGE
 from ..compiler.decay import DECOUPLED, DESCRIPTIONS, L2, SCALED
 from ..compiler.rounding import COMPENSATION
 from ..compiler.trace import state_layouts
+from ..schedules.fields import unscheduled
 from ..step.binding import Method
 from ..step.sharding import is_dtensor
 from ..step.state import check_eight_bit, converted, eight_bit_keys, fits, holds, new_count, state_shape, steps_in
@@ -75,9 +76,9 @@ class FusedRestorer(Restorer):
             saved["decoupled_weight_decay"] = True
         saved["decay_lr"] = float(saved["initial_lr" if "initial_lr" in saved else "lr"])
 
-        decay = saved.get("weight_decay", 0)
+        decay = unscheduled(saved).get("weight_decay", 0)
         if self._style_of(current) == DECOUPLED:
-            if decay != current.get("weight_decay", 0) and hparams is None:
+            if decay != unscheduled(current).get("weight_decay", 0) and hparams is None:
                 raise ValueError(
                     f"the checkpoint does not say its decay style, and its weight_decay {decay:g} is not the "
                     f"configured {current['weight_decay']:g}. {self._name} would multiply weights by {1 - decay:g} "

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import choose, under
+from ..schedules.fields import UNSCHEDULED, base_of, set_base, unscheduled, value_of
 from ..step.apply import uninterrupted
 from ..step.naming import describe_param, listing
 from ..step.skipping import skipped_steps
@@ -27,7 +28,8 @@ Group = dict[str, Any]
 # What describes the optimizer that is loading, not the run that was saved.
 _NEVER_RESTORED = (
     "params", "param_names", "format_version", "rule", "skipped_steps", "foreach", "fused", "capturable",
-    "differentiable", "clip", "backend", "rounding", "state_dtype", "nonfinite",
+    "differentiable", "clip", "backend", "rounding", "state_dtype", "nonfinite", "max_skips", "name", "norm_window",
+    "skips_in_a_row",
 )  # fmt: skip
 
 
@@ -156,7 +158,7 @@ def _merge(current: Group, sources: list[Group], hparams: str | None, notes: lis
     """The values to set in `current`, whose parameters were saved in the groups `sources`."""
     if not sources:
         return {}
-    saved, *others = ({k: v for k, v in source.items() if k not in _NEVER_RESTORED} for source in sources)
+    saved, *others = ({k: v for k, v in unscheduled(own).items() if k not in _NEVER_RESTORED} for own in sources)
     if hparams != "config" and any(other.get(key) != saved[key] for other in others for key in saved):
         notes.append("a group joins parameters that were saved with different settings, so it keeps its own")
         hparams = "config"
@@ -170,7 +172,7 @@ def _merge(current: Group, sources: list[Group], hparams: str | None, notes: lis
     if hparams is None:
         pairs = {
             "base lr": (_base_lr(saved), _base_lr(current)),
-            "weight_decay": (float(saved.get("weight_decay", 0)), float(current.get("weight_decay", 0))),
+            "weight_decay": (float(saved.get("weight_decay", 0)), float(unscheduled(current).get("weight_decay", 0))),
         }
         notes += [
             f"the checkpoint's {name} {theirs:g} replaces the configured {ours:g}. Pass hparams='config' to keep the "
@@ -180,4 +182,14 @@ def _merge(current: Group, sources: list[Group], hparams: str | None, notes: lis
         ]
     if "initial_lr" in current:
         saved.setdefault("initial_lr", saved["lr"])
+    for field in current.get(UNSCHEDULED, ()):  # the scheduler goes on from the saved base
+        set_base(
+            saved,
+            field,
+            value_of({**current, **saved}, field) if _has(saved, field) else base_of(current, field) or 0.0,
+        )
     return copy.deepcopy(saved)
+
+
+def _has(group: Group, field: str) -> bool:
+    return group.get(field) is not None or (field not in group and field.startswith("beta") and "betas" in group)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._callers import is_for_distributed_checkpoint
 from ..step.jobs import Groups
-from ..step.sharding import is_called_from, is_dtensor
+from ..step.sharding import is_dtensor
 from ..step.state import as_floats, eight_bit_keys
 from .loading import FORMAT_WITH_8_BITS, MEMBERS_OWN_KEYS
 
@@ -21,15 +22,11 @@ _CODES = eight_bit_keys("")[0]
 
 
 def fused_checkpoint(optimizer: Optimizer, add_ons: Mapping[str, Any]) -> dict[str, Any]:
-    """`add_ons` has the values that leave them off.
-
-    torch.distributed.checkpoint loads into a fresh optimizer's checkpoint, and fails on any key that the saved one
-    lacks. So keys that are newer than the format are left out wherever they say nothing.
-    """
+    """`add_ons` has the values that leave them off. They are then not saved, so that a resumed run can turn them on."""
     bare = Optimizer.__new__(Optimizer)  # for torch's packing, without the optimizer's hooks
     bare.__setstate__({"defaults": {}, "state": optimizer.state, "param_groups": optimizer.param_groups})
     checkpoint = bare.state_dict()
-    will_be_resharded = is_called_from("torch.distributed.checkpoint")
+    will_be_resharded = is_for_distributed_checkpoint()
     for key, state in checkpoint["state"].items():
         if isinstance(state, Mapping) and (will_be_resharded or any(map(is_dtensor, state.values()))):
             checkpoint["state"][key] = _without_blocks(state)
@@ -42,6 +39,12 @@ def fused_checkpoint(optimizer: Optimizer, add_ons: Mapping[str, Any]) -> dict[s
         if has_codes:
             group["format_version"] = FORMAT_WITH_8_BITS
     return checkpoint
+
+
+def hide_new_keys(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
+    """Leave out the groups' names where they would make an earlier release's checkpoint fail to load."""
+    for group in checkpoint["param_groups"] if is_for_distributed_checkpoint() else ():
+        group.pop("name", None)
 
 
 def _eight_bit_names(state: Mapping[str, Any]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -21,10 +22,12 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ignore", action="append", default=[], metavar="KEY", help="a top-level key to leave alone")
 
 
-def read_with_settings(args: argparse.Namespace) -> tuple[Recipe, Settings]:
+def read_with_settings(args: argparse.Namespace, record: Path | None = None) -> tuple[Recipe, Settings]:
+    """`record` is the recipe file of a run that is being resumed."""
     source = args.recipe_file or {}
     reading = read(source, args.recipe_overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
-    return Recipe._from_reading(reading), Settings.read(reading.whole, args)
+    recorded = record and Settings.read(read(record, (), Lookup()).whole, argparse.Namespace())
+    return Recipe._from_reading(reading), Settings.read(reading.whole, args, recorded)
 
 
 def positive(text: str) -> int:

@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", metavar="PKG:FACTORY", help="a function that returns the model (default: the task's)"
     )
-    parser.add_argument("--plot", metavar="OUT.png", help="draw each group's lr and the clip threshold over the run")
+    parser.add_argument(
+        "--plot", metavar="OUT.png", help="draw every scheduled field and the clip threshold over the run"
+    )
     for name in _SIZES:
         parser.add_argument(
             f"--{name.replace('_', '-')}", type=positive, metavar="N", help="converts times, for --plot"
@@ -58,5 +60,5 @@ def run(args: argparse.Namespace) -> None:
         clock = recipe._clock(Clock(**sizes))
         if clock.total_steps is None:
             raise ConfigError("--plot needs the run's length: pass --total-steps, or set max_duration")
-        plot_schedules(args.plot, plan, recipe.clip, *recipe._schedules(clock), clock.total_steps)
+        plot_schedules(args.plot, plan, recipe.clip, recipe._timetable(clock))
     print(f"wrote {args.plot}")

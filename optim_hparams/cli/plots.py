@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections import defaultdict
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ConfigError, printable
+from .._errors import ConfigError, printable, under
 from .._files import atomic_write
 from ..groups import Plan
 from ..hparams import ClipHparams
-from ..schedules.shapes import Schedule
+from ..hparams.scheduling import Timetable
+from ..recipe import labels_of
+from ..schedules.fields import field_named, value_of
+from ..schedules.tracks import check_targets, drivers_of
 
 _POINTS = 2000
 _MOST_LABELS = 16
@@ -22,7 +26,7 @@ _MOST_LABELS = 16
 def _figure(rows: int) -> tuple[Any, list[Any]]:
     from matplotlib.figure import Figure  # no pyplot, so no window and no global state
 
-    figure = Figure(figsize=(9, 2.5 + 2 * rows), layout="constrained")
+    figure = Figure(figsize=(10, 1.5 + 2 * rows), layout="constrained")
     axes = list(figure.subplots(rows, squeeze=False, sharex=True)[:, 0])
     for axis in axes:
         axis.grid(alpha=0.3)
@@ -38,43 +42,90 @@ def _save(figure: Any, path: str | Path) -> None:
         figure.savefig(stream, format=kind, dpi=110)
 
 
-def plot_schedules(
-    path: str, plan: Plan, clip: ClipHparams | None, lr: Schedule | None, threshold: Schedule | None, total_steps: int
-) -> None:
+def _draw_lines(axis: Any, steps: np.ndarray, lines: dict[str, np.ndarray], label: str) -> None:
+    """One line for each name, with a legend beside the axis, and a log scale where they lie far apart."""
     from matplotlib import colormaps
 
-    steps = np.unique(np.linspace(0, total_steps, _POINTS).astype(int))
-
-    def factors(schedule: Schedule | None) -> np.ndarray:
-        return np.array([1.0 if schedule is None else schedule(int(step)) for step in steps])
-
-    reasons: dict[float, dict[str, None]] = defaultdict(dict)  # groups with one lr share a line
-    for group in plan._groups:
-        reasons[group.settings.get("lr") or 0.0][", ".join(group.reasons) or "default"] = None
-    figure, axes = _figure(2 if clip and clip.threshold else 1)
-    curve, bases = factors(lr), sorted(reasons, reverse=True)
-    for number, base in enumerate(bases):
-        label = textwrap.shorten(printable(f"{base:.3g}: {'; '.join(reasons[base])}"), 48, placeholder=" ...")
-        is_labelled = number % -(-len(bases) // _MOST_LABELS) == 0
-        color = colormaps["viridis"](0.9 * number / max(len(bases) - 1, 1))
-        axes[0].plot(steps, base * curve, color=color, label=label if is_labelled else None)
-    axes[0].set_ylabel("lr")
-    if min(bases) > 0 and max(bases) > 30 * min(bases):
-        axes[0].set_yscale("log")
-        axes[0].set_ylim(min(bases) / 30, max(bases) * 2)
-    for text in figure.legend(loc="outside right upper", title="base lr", fontsize="small").get_texts():
+    colors = colormaps["tab10"].colors if len(lines) <= 10 else colormaps["viridis"](np.linspace(0, 0.9, len(lines)))  # type: ignore[attr-defined]
+    for number, (name, values) in enumerate(lines.items()):
+        is_labelled = number % -(-len(lines) // _MOST_LABELS) == 0
+        shown = textwrap.shorten(printable(name), 44, placeholder=" ...") if is_labelled else None
+        axis.plot(steps, values, color=colors[number], linewidth=1.1, label=shown and f" {shown}")
+    axis.set_ylabel(label)
+    peaks = [np.nanmax(values, initial=0) for values in lines.values()]
+    if min(peaks) > 0 and max(peaks) > 30 * min(peaks):
+        axis.set(yscale="log", ylim=(min(peaks) / 30, max(peaks) * 2))
+    for text in axis.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="x-small", frameon=False).get_texts():
         text.set_parse_math(False)  # a rule's name may hold dollar signs
+
+
+def plot_schedules(path: str, plan: Plan, clip: ClipHparams | None, times: Timetable) -> None:
+    steps = np.unique(np.linspace(0, times.clock.total_steps or 0, _POINTS).astype(int))
+    groups, labels = [{**group.optimizer.settings, **group.settings} for group in plan._groups], labels_of(plan)
+    with under("scheduler"):
+        check_targets(groups, labels, [track for track in times.tracks if track.field != "lr" or track.only])
+        drivers = [drivers_of(group, own, times.tracks) for group, own in zip(groups, labels)]
+    shown = list(dict.fromkeys(["lr", *(field for own in drivers for field in own)]))
+    figure, axes = _figure(len(shown) + bool(clip and clip.threshold))
+    for axis, field in zip(axes, shown):
+        names: dict[bytes, list[str]] = defaultdict(list)  # groups with one course share a line
+        for group, own in zip(groups, drivers):
+            base = value_of(group, field) if field_named(group, field) else math.nan
+            course = [own[field].value(base, step) if field in own else base for step in steps.tolist()]
+            if field == "lr" or not math.isnan(base):
+                names[np.array(course).tobytes()].append(group["name"])
+        _draw_lines(axis, steps, {", ".join(own): np.frombuffer(course) for course, own in names.items()}, field)
     if clip and clip.threshold:
-        axes[1].plot(steps, clip.threshold * factors(threshold), color="tab:red")
-        axes[1].set(ylabel=f"clip threshold ({clip.type})", ylim=(0, 1.1 * clip.threshold * factors(threshold).max()))
+        thresholds = np.array([clip.threshold * (times.clip(step) if times.clip else 1) for step in steps.tolist()])
+        axes[-1].plot(steps, thresholds, color="tab:red")
+        axes[-1].set(ylabel=f"clip threshold ({clip.type})", ylim=(0, 1.1 * thresholds.max()))
     _save(figure, path)
 
 
-def plot_history(path: Path, history: dict[str, list[float]]) -> None:
-    figure, (top, bottom) = _figure(2)
-    top.plot(history["loss"], linewidth=0.8)
+def plot_history(path: Path, history: dict[str, Any]) -> None:
+    """A spike shows in the gradient norm, and a dead layer as a dark row of the map below it."""
+    figures, layers = history.get("figures", {}), history.get("layers", {})
+    figure, axes = _figure(2 + 2 * bool(figures) + bool(layers))
+    axes[0].plot(history["loss"], linewidth=0.8)
     is_wide = 0 < 10 * min(history["loss"], default=0) < max(history["loss"], default=0)
-    top.set(ylabel="training loss", yscale="log" if is_wide else "linear")
-    bottom.plot(history["lr"], color="tab:orange")
-    bottom.set(ylabel="highest lr", ylim=(0, None))
+    axes[0].set(ylabel="training loss", yscale="log" if is_wide else "linear")
+    if not figures:
+        axes[1].plot(history["lr"], color="tab:orange")
+        axes[1].set(ylabel="highest lr", ylim=(0, None))
+        _save(figure, path)
+        return
+
+    series = {key: np.array(values, float) for key, values in figures.items()}
+    steps = np.arange(len(history["loss"]))[-len(series["grad_norm"]) :]
+
+    def of_groups(kind: str) -> dict[str, np.ndarray]:
+        return {key.partition("/")[2]: values for key, values in series.items() if key.startswith(f"{kind}/")}
+
+    _draw_lines(axes[1], steps, of_groups("lr"), "lr")
+    axes[2].plot(steps, series["grad_norm"], color="tab:red", linewidth=0.8)
+    axes[2].set(ylabel="gradient norm", yscale="log" if np.nanmax(series["grad_norm"], initial=0) > 0 else "linear")
+    if len(skipped := steps[np.diff(series["skipped_steps"], prepend=0) > 0]):
+        axes[2].plot(
+            skipped, np.full(len(skipped), 0.95), "kv", transform=axes[2].get_xaxis_transform(), label="skipped"
+        )
+        axes[2].legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="x-small", frameon=False)
+    _draw_lines(axes[3], steps, of_groups("update_ratio"), "update / weight")
+    if layers:
+        _draw_layers(figure, axes[4], steps, layers)
     _save(figure, path)
+
+
+def _draw_layers(figure: Any, axis: Any, steps: np.ndarray, layers: dict[str, list[float]]) -> None:
+    from matplotlib.colors import LogNorm
+
+    norms = np.nan_to_num(np.array(list(layers.values()), float), posinf=0)
+    top = max(norms.max(), 1e-30)
+    extent = steps[0] - 0.5, steps[-1] + 0.5, len(layers) - 0.5, -0.5
+    scale = LogNorm(top / 1e6, top)
+    image = axis.imshow(norms.clip(top / 1e6), "magma", scale, "auto", "nearest", extent=extent)
+    every = -(-len(layers) // _MOST_LABELS)
+    axis.set_yticks(
+        range(0, len(layers), every), list(map(printable, layers))[::every], fontsize="xx-small", parse_math=False
+    )
+    axis.grid(False)
+    figure.colorbar(image, cax=axis.inset_axes((1.02, 0, 0.02, 1)), label="gradient norm of each layer")

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._decode import field_type
-from ..groups.kinds import NO_DECAY_KINDS
+from ..groups.kinds import NO_DECAY_KINDS, OTHER_TOOLS_KINDS
+from ..groups.roles import KINDS
 from ..hparams import (
     ClipHparams,
     KernelHparams,
@@ -29,7 +30,7 @@ _NULL = {"type": "null"}
 _TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
 _REFERENCE = {"type": "string", "pattern": r"\$\{"}
 # A YAML 1.1 parser hands 1e-3 over as text.
-_NUMBER = {"type": ["number", "string"], "pattern": r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$|\$\{"}
+_NUMBER = {"type": ["number", "string"], "pattern": r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$|^\.?inf$|\$\{"}
 _SCALARS: dict[Any, Schema] = {
     float: _NUMBER,
     int: _NUMBER,
@@ -75,14 +76,14 @@ def recipe_schema() -> Schema:
     schedules = _any_of(_one_or_list(schedule), _NULL)
     aliases = [f"{key}_with_warmup" for key in ("cosine", *scheduler_registry)]
 
-    rule = _section(RuleHparams)
+    rule = _section(RuleHparams, kind=_one_or_list({"enum": list(KINDS)}))
     rule["properties"]["optimizer"] = optimizer
     for cls in optimizer_registry.values():
         for name, schema in _section(cls)["properties"].items():
             rule["properties"].setdefault(name, {"description": schema["description"]})
     groups = _section(
         ParamGroupsHparams,
-        no_decay=_one_or_list({"enum": [*NO_DECAY_KINDS, "all"]}),
+        no_decay=_one_or_list({"enum": [*NO_DECAY_KINDS, "all", *OTHER_TOOLS_KINDS]}),
         layer_decay=_any_of(_section(LayerDecayHparams), _NUMBER),
         rules={"type": ["object", "null"], "additionalProperties": rule},
     )

@@ -9,7 +9,7 @@ from typing import Any
 from .._errors import printable
 from ..config.yaml_io import dump
 from ..hparams import KernelHparams
-from ..hparams.base import default_of, fields_in_order
+from ..hparams.base import default_of
 from ..hparams.lookup import Lookup
 
 _OPTIONAL_SECTIONS = """
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _field_lines(cls: Any) -> list[str]:
     settings, comments = [], []
-    for field in fields_in_order(cls):
+    for field in dataclasses.fields(cls):
         value, comment = default_of(field), field.metadata.get("doc", "")
         if value is dataclasses.MISSING:
             value, comment = field.metadata.get("template_default", value), f"Required. {comment}"

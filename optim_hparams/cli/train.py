@@ -9,10 +9,13 @@ from typing import Any
 
 from .._errors import ConfigError, printable
 from ..config import interpolation, yaml_io
+from ..config.reading import read
+from ..hparams.lookup import Lookup
 from ..recipe import Recipe
 from ..trainer import folder as files
 from ..trainer.loop import Trainer
 from ..trainer.processes import joined
+from ..trainer.settings import Settings
 from ..trainer.task import require_extra
 from .common import add_recipe_arguments, positive, read_with_settings
 from .plots import plot_history
@@ -57,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
         if args.resume and args.output:
             raise ConfigError("a resumed run stays in its own folder: pass --resume DIR or --output, not both")
         args.recipe_file = args.recipe_file or str(folder / files.RECIPE)
-    recipe, settings = read_with_settings(args)
+    recipe, settings = read_with_settings(args, folder and folder / files.RECIPE)
 
     with joined(args.device) as world:
         trainer = Trainer(recipe, settings, world)
@@ -66,18 +69,23 @@ def run(args: argparse.Namespace) -> None:
         if world.rank > 0:
             trainer.run(None, args.save_every)
             return
-        if folder is not None and Recipe.load(folder / files.RECIPE) != recipe:
+        record = recipe.to_yaml() + yaml_io.dump(interpolation.escape(settings.to_dict()))
+        if folder is not None and _has_changed(folder / files.RECIPE, recipe, settings):
             warnings.warn(
                 f"the recipe differs from {folder / files.RECIPE}, and replaces it from here on", stacklevel=1
             )
         folder = folder or files.create(output)
-        files.write_text(
-            folder / files.RECIPE, recipe.to_yaml() + yaml_io.dump(interpolation.escape(settings.to_dict()))
-        )
+        files.remove_partial_files(folder)
+        files.write_text(folder / files.RECIPE, record)
         metrics = trainer.run(folder, args.save_every)
         files.write_metrics(folder, metrics)
         plot_history(folder / files.PLOT, metrics["history"])
         _report(metrics, str(world.device), folder)
+
+
+def _has_changed(record: Path, recipe: Recipe, settings: Settings) -> bool:
+    reading = read(record, (), Lookup())
+    return (Recipe._from_reading(reading), Settings.read(reading.whole, argparse.Namespace())) != (recipe, settings)
 
 
 def _report(metrics: dict[str, Any], device: str, folder: Path) -> None:
@@ -90,7 +98,7 @@ def _report(metrics: dict[str, Any], device: str, folder: Path) -> None:
     if used:
         print(f"stepped by {' and '.join(used)}")
     if metrics["skipped_steps"]:
-        print(f"skipped {metrics['skipped_steps']} steps with non-finite gradients")
+        print(f"skipped {metrics['skipped_steps']} steps with non-finite gradients or spikes")
     if "held_out_loss" in metrics:
         accuracy = f", accuracy {metrics['held_out_accuracy']:.2%}" if "held_out_accuracy" in metrics else ""
         print(f"held-out loss {metrics['held_out_loss']:.4f}{accuracy}")

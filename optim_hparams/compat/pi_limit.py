@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from .._numbers import number
+from .._errors import ConfigError
+from .._numbers import FINITE, number
 from ..groups.inventory import take_inventory
 from ..groups.layers import end_layers
 from ..hparams import ParamGroupsHparams, SGDHparams
@@ -15,18 +17,25 @@ from ..optim import SGD, Clip
 from ..optim.combined import Combined
 from ..recipe import Recipe
 
+_MULTIPLIERS = ("bias_lr_mult", "first_layer_lr_mult", "last_layer_lr_mult", "apply_lr_mult_to_wd")
+
+
+def _threshold(gclip: float) -> float:
+    """pi-limit turns clipping off with any number up to 0. Its own default is -1."""
+    return max(number("gclip", gclip, FINITE), 0.0)
+
 
 class _AssignableThreshold:
     clip: Any
 
     @property
     def gclip(self) -> float:
-        """The clip threshold; 0 is off."""
+        """The clip threshold; 0 is off, and a negative one is taken as 0."""
         return self.clip.threshold
 
     @gclip.setter
     def gclip(self, threshold: float) -> None:
-        self.clip = Clip(self.clip.type, threshold, self.clip.exclude)
+        self.clip = dataclasses.replace(self.clip, threshold=_threshold(threshold))
 
 
 class GClipWrapper(_AssignableThreshold, Combined):
@@ -35,7 +44,7 @@ class GClipWrapper(_AssignableThreshold, Combined):
     Args:
         optimizer: Any torch optimizer.
         model: The model that it trains.
-        gclip: The threshold; 0 is off. It can be reassigned.
+        gclip: The threshold; 0 or less is off. It can be reassigned.
         gclip_per_param: Clip each tensor's norm instead of the global one.
         gclip_exclude_last_layer: Leave the last layer's weight out of the global norm, and unscaled.
     """
@@ -50,18 +59,38 @@ class GClipWrapper(_AssignableThreshold, Combined):
     ) -> None:
         last = {id(entry.param) for entry in end_layers(take_inventory(model))[1]} if gclip_exclude_last_layer else ()
         exclude = [param for group in optimizer.param_groups for param in group["params"] if id(param) in last]
-        super().__init__([optimizer], Clip("per_param" if gclip_per_param else "norm", gclip, exclude), fuse=False)
+        clip = Clip("per_param" if gclip_per_param else "norm", _threshold(gclip), exclude)
+        super().__init__([optimizer], clip, fuse=False)
+        self.model = model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The wrapped optimizer. Another one can be assigned."""
+        return self._members[0]
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        self._members, self.defaults = [optimizer], dict(optimizer.defaults)
+        self._hand_out()
 
 
 class InfSGD:
     """SGD with multipliers for the biases and the first and last layers, and clipping.
 
     On an ordinary module it is `optim_hparams.optim.SGD`. A model with a `step` method of its own (an
-    infinite-width network) is asked to clip and step itself. `lr` and `gclip` can be reassigned.
+    infinite-width network) is asked to clip and step itself. Every argument is an attribute that can be reassigned.
     """
 
+    model: Any
     lr: float
+    wd: float
+    momentum: float
+    bias_lr_mult: float
+    first_layer_lr_mult: float
+    last_layer_lr_mult: float
+    apply_lr_mult_to_wd: bool
     gclip: float
+    gclip_per_param: bool
 
     def __new__(cls, model: Any = None, *args: Any, **kwargs: Any) -> InfSGD:
         is_ordinary = isinstance(model, nn.Module) and not callable(getattr(model, "step", None))
@@ -87,37 +116,64 @@ class InfSGD:
             apply_lr_mult_to_wd=apply_lr_mult_to_wd,
         )
         sgd = SGDHparams(lr=lr, momentum=momentum, weight_decay=wd)
-        self._set_up(model, sgd, groups, Clip("per_param" if gclip_per_param else "norm", gclip))
+        self._set_up(model, sgd, groups, Clip("per_param" if gclip_per_param else "norm", _threshold(gclip)))
 
     def _set_up(self, model: Any, sgd: SGDHparams, groups: ParamGroupsHparams, clip: Clip) -> None:
-        self._model, self._sgd, self._groups, self._per_param = model, sgd, groups, clip.type == "per_param"
-        self.lr, self.gclip = sgd.lr, clip.threshold
+        self.model, self.lr, self.wd, self.momentum = model, sgd.lr, sgd.weight_decay, sgd.momentum
+        self.gclip, self.gclip_per_param = clip.threshold, clip.type == "per_param"
+        vars(self).update({name: getattr(groups, name) for name in _MULTIPLIERS})
 
     def step(self, buffer: Any = None) -> Any:
-        groups = self._groups
         if self.gclip > 0:
-            is_last_held = groups.last_layer_lr_mult == 0
-            self._model.gclip(self.gclip, buffer=buffer, per_param=self._per_param, exclude_last_layer=is_last_held)
-        self._model.step(
-            self.lr,
-            wd=self._sgd.weight_decay,
-            buffer=buffer,
-            momentum=self._sgd.momentum,
-            bias_lr_mult=groups.bias_lr_mult,
-            first_layer_lr_mult=groups.first_layer_lr_mult,
-            last_layer_lr_mult=groups.last_layer_lr_mult,
-            apply_lr_mult_to_wd=groups.apply_lr_mult_to_wd,
-        )
+            is_last_held = self.last_layer_lr_mult == 0
+            self.model.gclip(self.gclip, buffer=buffer, per_param=self.gclip_per_param, exclude_last_layer=is_last_held)
+        multipliers = {name: getattr(self, name) for name in _MULTIPLIERS}
+        self.model.step(self.lr, wd=self.wd, buffer=buffer, momentum=self.momentum, **multipliers)
 
     def zero_grad(self) -> None:
-        self._model.zero_grad()
+        self.model.zero_grad()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_sgd" not in state:
+            vars(self).update(state)
+            return
+        clip = Clip("per_param" if state["_per_param"] else "norm", _threshold(state["gclip"]))  # pickled by 0.1.0
+        self._set_up(state["_model"], state["_sgd"], state["_groups"], clip)
+        self.lr = state["lr"]
 
 
 class _ModuleSGD(_AssignableThreshold, SGD, InfSGD):
     __init__ = InfSGD.__init__
 
     def _set_up(self, model: Any, sgd: SGDHparams, groups: ParamGroupsHparams, clip: Clip) -> None:
-        SGD.__init__(self, Recipe(sgd, groups).plan(model).param_groups(), clip=clip, **sgd._values())
+        SGD.__init__(self, _planned(model, sgd, groups), clip=clip, **sgd._values())
+        vars(self).update({name: getattr(groups, name) for name in _MULTIPLIERS})
+        vars(self).update(model=model, wd=sgd.weight_decay, momentum=sgd.momentum)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The groups follow from the arguments, so assigning one plans them again."""
+        if name in ("model", "wd", "momentum", *_MULTIPLIERS):
+            if "model" not in vars(self):
+                raise AttributeError(f"{name} cannot be assigned: 0.1.0 pickled this optimizer without its model")
+            own = {**vars(self), name: value}
+            sgd = SGDHparams(lr=self.lr, momentum=own["momentum"], weight_decay=own["wd"])
+            planned = _planned(own["model"], sgd, ParamGroupsHparams(**{key: own[key] for key in _MULTIPLIERS}))
+            self.defaults.update(momentum=sgd.momentum, weight_decay=sgd.weight_decay)
+            if name == "model":
+                self.param_groups.clear(), self.state.clear()  # type: ignore[func-returns-value]
+                self.param_groups.extend(planned)
+            for group, new in zip(self.param_groups, planned):
+                group.update(new, momentum=sgd.momentum)
+            self._groups()
+        super().__setattr__(name, value)
+
+    @property
+    def gclip_per_param(self) -> bool:
+        return self.clip.type == "per_param"
+
+    @gclip_per_param.setter
+    def gclip_per_param(self, per_param: bool) -> None:
+        self.clip = dataclasses.replace(self.clip, type="per_param" if per_param else "norm")
 
     @property
     def lr(self) -> float:
@@ -130,3 +186,12 @@ class _ModuleSGD(_AssignableThreshold, SGD, InfSGD):
         lr = number("lr", lr)
         for group in self.param_groups:
             group["lr"] = lr * group.get("lr_mult", 1.0)
+
+
+def _planned(model: nn.Module, sgd: SGDHparams, groups: ParamGroupsHparams) -> list[dict[str, Any]]:
+    for name in (name for name, param in model.named_parameters() if hasattr(param, "pi")):
+        raise ConfigError(
+            f"{name!r} keeps its gradient in `.pi.grad`, as pi-limit's infinite-width layers do, so it would never be "
+            "trained. Use pi-limit's own optimizer for such a network"
+        )
+    return Recipe(sgd, groups).plan(model).param_groups()

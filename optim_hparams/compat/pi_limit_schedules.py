@@ -100,12 +100,50 @@ class InfExpAnnealingLR(_LearningRate):
         super().__init__(optimizer, partial(_between, 0.0, lr_max, partial(shapes.exponential, math.exp(lnbase), 0, 1)))
 
 
-class InfMultiStepLR(_LearningRate):
-    """The optimizer's lr, times `gamma` at each milestone."""
+class InfMultiStepLR:
+    """Multiplies the optimizer's current lr by `gamma`, in the `step()` whose count is a milestone."""
 
     def __init__(self, optimizer: Any, milestones: Iterable[int], gamma: float) -> None:
-        shape = partial(shapes.multistep, gamma, list(milestones))
-        super().__init__(optimizer, partial(_between, 0.0, _base_lr(optimizer), shape))
+        self.optimizer, self.milestones, self.gamma = optimizer, sorted(set(milestones)), gamma
+        _base_lr(optimizer)  # which refuses what has no lr
+        self._count, self._first_lr = 0, self._current()
+
+    def getlr(self) -> float:
+        """The lr that the next `step()` applies."""
+        return self._current() * (self.gamma if self._count in self.milestones else 1)
+
+    def step(self) -> None:
+        if self._count in self.milestones:
+            self._scale(self.gamma)
+        self._count += 1
+
+    def state_dict(self) -> dict[str, float]:
+        return {"count": self._count, "lr": self._current()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._count = state_dict["count"]
+        drops = sum(milestone < self._count for milestone in self.milestones)
+        if current := self._current():
+            self._scale(state_dict.get("lr", self._first_lr * self.gamma**drops) / current)
+
+    def _current(self) -> float:
+        """The object's `lr`, or that of the first group that trains, at multiplier 1."""
+        if hasattr(self.optimizer, "lr"):
+            return self.optimizer.lr
+        return next((float(g["lr"]) / (g.get("lr_mult") or 1) for g in self.optimizer.param_groups if g["lr"]), 0.0)
+
+    def _scale(self, factor: float) -> None:
+        if hasattr(self.optimizer, "lr"):
+            self.optimizer.lr *= factor
+            return
+        for group in self.optimizer.param_groups:
+            group["lr"] *= factor
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_schedule" in state:  # pickled by 0.1.0
+            _, self._first_lr, shape = state["_schedule"].args
+            self.gamma, self.milestones = shape.args
 
 
 class MultiStepGClip(_Counter):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .._errors import ConfigError, fold, under
+from .._errors import ConfigError, fold, under, unknown
 from ..config.dialects.super_gradients import DECOUPLED_DECAY_DIFFERS, HOUSE_DEFAULTS, ZERO_DECAY_FLAG
 from ..groups.inventory import unwrap
 from ..hparams import optimizer_registry
@@ -52,12 +52,12 @@ def _exempt_ids(model: nn.Module) -> set[int]:
     return exempt
 
 
-def build_optimizer(net: nn.Module, lr: float, training_params: Any) -> Optimizer:
+def build_optimizer(net: nn.Module, lr: float | Mapping[str, float], training_params: Any) -> Optimizer:
     """The optimizer that super-gradients' training parameters describe. No input is changed.
 
     Args:
         net: The model, bare or wrapped. Its `initialize_param_groups(lr, training_params)` is used if it has one.
-        lr: The learning rate.
+        lr: The learning rate, or a mapping from prefixes of names to their own, with a `default`. 0 freezes.
         training_params: An object or mapping with `optimizer` (a name), `optimizer_params` and
             `zero_weight_decay_on_bias_and_bn`.
     """
@@ -66,6 +66,8 @@ def build_optimizer(net: nn.Module, lr: float, training_params: Any) -> Optimize
         is_mapping = isinstance(training_params, Mapping)
         return training_params.get(name) if is_mapping else getattr(training_params, name, None)
 
+    if isinstance(lr, Mapping) and "default" not in lr:
+        raise ConfigError("a mapping of prefixes needs a `default`", ["lr"])
     name = setting("optimizer") or "sgd"
     if not isinstance(name, str):
         raise ConfigError(f"expected an optimizer's name, got {name!r}", ["optimizer"])
@@ -75,18 +77,36 @@ def build_optimizer(net: nn.Module, lr: float, training_params: Any) -> Optimize
         field: value for field, value in HOUSE_DEFAULTS.get(key, {}).items() if fold(field) not in map(fold, given)
     }
     with under("optimizer_params"):
-        hparams = optimizer_registry._read({key: {**house, **given, "lr": lr}})
+        hparams = optimizer_registry._read(
+            {key: {**house, **given, "lr": lr["default"] if isinstance(lr, Mapping) else lr}}
+        )
     if getattr(hparams, "decoupled_decay", False):
         raise ConfigError(DECOUPLED_DECAY_DIFFERS, ["optimizer_params", "decoupled_decay"])
 
     model = _bare(net)
     initialize = getattr(model, "initialize_param_groups", None)
-    named = initialize(lr, training_params) if initialize else [{"named_params": model.named_parameters()}]
+    if isinstance(lr, Mapping):
+        named = _groups_by_prefix(model, lr)
+    else:
+        named = initialize(lr, training_params) if initialize else [{"named_params": model.named_parameters()}]
     if not setting(ZERO_DECAY_FLAG):
         return hparams.initialize_object([{**_extra_keys(group), "params": _params(group)} for group in named])
     # With the flag there is no decay unless one is given, whatever the class's default.
     decay = hparams._values()["weight_decay"] if "weightdecay" in map(fold, {**house, **given}) else 0.0
     return hparams.initialize_object(separate_zero_wd_params_groups_for_optimizer(model, named, decay))
+
+
+def _groups_by_prefix(model: nn.Module, rates: Mapping[str, float]) -> list[dict[str, Any]]:
+    """The first prefix that fits a name wins."""
+    prefixes = [prefix for prefix in rates if prefix != "default"]
+    members: dict[str, list[tuple[str, nn.Parameter]]] = {prefix: [] for prefix in (*prefixes, "default")}
+    for name, param in model.named_parameters():
+        members[next(filter(name.startswith, prefixes), "default")].append((name, param))
+    for prefix in (p for p in prefixes if not any(name.startswith(p) for name, _ in model.named_parameters())):
+        raise ConfigError(unknown("prefix of a parameter's name", prefix, model._modules), ["lr"])
+    for _, param in (pair for prefix, own in members.items() if rates[prefix] == 0 for pair in own):
+        param.requires_grad_(False)
+    return [{"named_params": own, "lr": rates[key], "name": key} for key, own in members.items() if own and rates[key]]
 
 
 def _bare(net: nn.Module) -> nn.Module:

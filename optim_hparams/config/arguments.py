@@ -7,6 +7,8 @@ taken out of the words before the parser sees them, and whatever is not ours sta
 from __future__ import annotations
 
 import argparse
+import functools
+import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +18,12 @@ from .._errors import fold
 from .dialects import DIALECTS
 from .flags import ASSIGNMENT, is_flag
 from .node import SECTIONS
-from .overrides import BETA_FLAGS, section_of
+from .overrides import BETA_FLAGS, SWITCHES, section_of
 
 _SWITCH_VALUE = re.compile(r"true|false|yes|no|on|off", re.IGNORECASE)
 _NUMERIC = re.compile(r"[-+(\[]*\.?\d[\w.%+-]*[,)\]]*")
-_LISTS_OF_TEXT = ("nodecay", "match", "type", "exclude", "layers")
+_LISTS_OF_TEXT = ("nodecay", "match", "type", "exclude", "layers", "kind", "only")
+_FILE_HELP = "a YAML, JSON or TOML file"
 _OVERRIDES_HELP = (
     "Any key can be overridden: --optimizer sgd, --lr 1e-4, --betas 0.9 0.95, --clip 1.0, "
     "--scheduler.t_warmup 5%, param_groups.rules.head.lr_mult=5. With an optimizer chosen, --help lists its flags."
@@ -39,14 +42,31 @@ Lookup = Callable[[str | None, str | None, str | None, str | None], tuple[str | 
 def add_arguments(parser: argparse.ArgumentParser, lookup: Lookup) -> None:
     group = parser.add_argument_group("recipe", _OVERRIDES_HELP)
     file_flags = [flag for flag in ("-f", "--file", "--recipe") if flag not in parser._option_string_actions]
-    group.add_argument(*file_flags, dest="recipe_file", metavar="FILE", help="a YAML or JSON file")
+    file = group.add_argument(*file_flags, action=_FileAction, dest="recipe_file", metavar="FILE", help=_FILE_HELP)
     group.add_argument(
         "--section", dest="recipe_section", metavar="A.B", help="the block to read, if there are several"
     )
     group.add_argument("--dialect", dest="recipe_dialect", choices=DIALECTS, help="whose file it is, if in doubt")
-    parse_known_args = parser.parse_known_args
+    file.on_adoption = functools.partial(_take_over, file_flags=file_flags, lookup=lookup)  # type: ignore[attr-defined]
+    _take_over(parser, file_flags, lookup)
 
-    def parse_with_overrides(args: Sequence[str] | None = None, namespace: Any = None) -> tuple[Any, list[str]]:
+
+class _FileAction(argparse._StoreAction):
+    """`parents=[...]` copies a parser's actions and not its methods. This one notices, and takes over the new parser."""
+
+    on_adoption: Callable[[argparse.ArgumentParser], None] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        frame = inspect.currentframe() if name == "container" and self.on_adoption else None
+        while frame is not None and frame.f_code.co_name != "_add_container_actions":
+            frame = frame.f_back
+        if frame is not None and self.on_adoption is not None:
+            self.on_adoption(frame.f_locals["self"])
+
+
+def _take_over(parser: argparse.ArgumentParser, file_flags: list[str], lookup: Lookup) -> None:
+    def parse_with_overrides(parse: Any, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         file = _value_of(words, *file_flags) or parser.get_default("recipe_file")
         chosen = _value_of(words, "--optimizer", "optimizer")
@@ -54,12 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser, lookup: Lookup) -> None:
         if name is not None and {"-h", "--help"} & set(words):
             _describe_fields(parser, name, fields)
         overrides, rest = _take_overrides(words, fields, parser._option_string_actions)
-        namespace, extras = parse_known_args(rest, namespace)
+        namespace, extras = parse(rest, namespace)
         namespace.recipe_overrides = overrides
         namespace._recipe_flags = [f"--{key}" for key in (*fields, *SECTIONS)]  # to suggest, for a misspelt one
         return namespace, extras
 
-    parser.parse_known_args = parse_with_overrides  # type: ignore[method-assign, assignment]
+    for method in ("parse_known_args", "parse_known_intermixed_args"):
+        setattr(parser, method, functools.partial(parse_with_overrides, getattr(parser, method)))
 
 
 def _value_of(words: list[str], *flags: str) -> str | None:
@@ -90,7 +111,7 @@ def _take_overrides(
 ) -> tuple[list[str], list[str]]:
     """Our words, and the rest."""
     switches = {fold(name) for name, field in fields.items() if isinstance(field.default, bool)}
-    switches |= {f"no{name}" for name in switches} | {"freeze", "applylrmulttowd"}
+    switches |= {f"no{name}" for name in switches} | set(SWITCHES)
     short = {*map(fold, fields), *BETA_FLAGS, *switches}
     ours: list[str] = []
     rest: list[str] = []

@@ -16,6 +16,12 @@ class Catalog(Protocol):
     def defaults(self, optimizer: str) -> dict[str, Any]:
         """Each field's default; None where it has none."""
 
+    def positional_fields(self, optimizer: str) -> list[str]:
+        """Its main fields, without the add-ons and their like, whose names a trainer may use for its own ends."""
+
+    def schedule_fields(self, schedule: str) -> list[str]:
+        """All of them."""
+
     def source(self, optimizer: str) -> str:
         """The package that it comes from."""
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from .._errors import ConfigError, Place
 from .catalog import Catalog
+from .formats import parse_mapping
 from .merge import merge
 from .node import Node
 from .text import read_text
-from .yaml_io import parse
 
 MAX_CHAIN = 32
 
@@ -24,14 +24,6 @@ def load_file(path: Path, catalog: Catalog) -> Node:
 def with_parents(root: Node, catalog: Catalog) -> Node:
     """For a mapping, whose `inherits` are relative to the working directory."""
     return _Loader(catalog).inherit(root, Path(), ())
-
-
-def parse_mapping(text: str, path: Path) -> Node:
-    root = parse(text, Place(str(path)))
-    root.check()
-    if not isinstance(root.value, dict | None):
-        raise root.error("expected `key: value` pairs at the top of the file, such as `optimizer: adamw`")
-    return replace(root, value=root.children, place=Place(str(path)))
 
 
 class _Loader:

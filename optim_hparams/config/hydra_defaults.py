@@ -23,7 +23,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .._errors import ConfigError, Place
-from .document import parse_mapping
+from .formats import parse_mapping
 from .node import Node
 from .text import read_text
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from .._errors import ConfigError, Key, brief
+from .._errors import ConfigError, Key, brief, fold
 from .node import MAX_DEPTH, TOO_DEEP, Node
 
 Path = tuple[Key, ...]
@@ -32,6 +32,16 @@ class Resolver:
     def __init__(self, root: Node) -> None:
         self._root = root
         self._copied = 0
+        self._spellings: dict[int, tuple[Node, dict[str, str]]] = {}
+        self.followed: set[Path] = set()  # the keys that references have led to
+
+    def _key_for(self, node: Node, name: Key) -> str | None:
+        """`node.key_for(name)`, without searching a large mapping again for each reference."""
+        if name in node.children:
+            return str(name)
+        if id(node) not in self._spellings:
+            self._spellings[id(node)] = node, {fold(key): key for key in reversed(node.children)}
+        return self._spellings[id(node)][1].get(fold(name))
 
     def resolve(self, node: Node, path: Path, following: tuple[Path, ...] = ()) -> Node:
         """`node`, which is at `path`, with its references replaced. One that fails becomes the value's problem."""
@@ -84,7 +94,7 @@ class Resolver:
             )
         dots = len(name) - len(name.lstrip("."))
         target: Path = (*(path[:-dots] if dots else ()), *re.findall(r"[^.\[\]]+", name))
-        if not dots and target and path[:1] == ("parameters",) and self._root.key_for(target[0]) is None:
+        if not dots and target and path[:1] == ("parameters",) and self._key_for(self._root, target[0]) is None:
             target = ("parameters", *target)  # a launcher hands that block to llm-foundry as a file of its own
         node = self._root
         for depth, key in enumerate(target):
@@ -94,10 +104,11 @@ class Resolver:
                 return node
             if isinstance(node.value, list) and re.fullmatch(r"[0-9]{1,9}", str(key)) and int(key) < len(node.value):
                 node = node.value[int(key)]
-            elif (spelt := node.key_for(key)) is not None:
+            elif (spelt := self._key_for(node, key)) is not None:
                 node = node.children[spelt]
             else:
                 raise _UnresolvedError(f"the interpolation ${{{name}}} names a key that is not in this file")
+        self.followed.add(target)
         return self.resolve(node, target, (*following, path))
 
     def _spend(self, amount: int, node: Node) -> None:

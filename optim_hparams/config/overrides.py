@@ -14,6 +14,7 @@ from .merge import Path, holds_rules, is_choice, merge, spelt_out
 from .node import SECTIONS, Node
 
 _SECTION_OF = {fold(name): name for name in SECTIONS} | {"optimizers": "optimizer", "schedulers": "scheduler"}
+SWITCHES = ("freeze", "applylrmulttowd", "firstnameonly", "roundwarmupup", "fromstep0", "wholesteps")
 BETA_FLAGS = {"beta1": 0, "beta2": 1}
 
 
@@ -43,7 +44,7 @@ class _Setter:
         if is_choice(path):
             return self._set_in_choice(node, path, keys)
         if not keys:
-            if self._override.is_bare and path[-1] not in ("freeze", "applylrmulttowd"):
+            if self._override.is_bare and path[-1] not in SWITCHES:
                 raise self._new.error("it needs a value")
             new = spelt_out(self._new, path)
             return merge(node, new, self._catalog, path) if isinstance(new.value, dict) and not node.problem else new
@@ -114,20 +115,22 @@ class _Setter:
         if self._override.is_bare:
             raise self._new.error("it needs a name")
         kind, new = path[-1], spelt_out(self._new, path)
+        node = node.value[0] if isinstance(node.value, list) and len(node.value) == 1 else node
         if len(new.children) != 1 or len(node.children) != 1:
             return new
         ((old_name, old),), ((name, settings),) = node.children.items(), new.children.items()
         before, after = self._catalog.key(kind, old_name), self._catalog.key(kind, name)
         if after is None and kind == "optimizer":
             raise new.error(self._catalog.miss(name))
-        if after is None or (before != after and kind != "optimizer"):
+        if after is None:
             return new
-        kept = old if before == after else self._carry_over(old, before, after)
+        kept = old if before == after else self._carry_over(kind, old, before, after)
         return new.holding({name: merge(kept, settings, self._catalog) if settings.children else kept})
 
-    def _carry_over(self, old: Node, before: str | None, after: str) -> Node:
-        """The settings that both optimizers have."""
-        fields = {fold(field) for field in self._catalog.defaults(after)}
+    def _carry_over(self, kind: str, old: Node, before: str | None, after: str) -> Node:
+        """The settings that both optimizers, or both schedules, have."""
+        own = self._catalog.defaults(after) if kind == "optimizer" else self._catalog.schedule_fields(after)
+        fields = set(map(fold, own))
         kept = {key: value for key, value in old.children.items() if fold(key) in fields}
         notes = []
         if dropped := [key for key in old.children if key not in kept]:
@@ -141,5 +144,5 @@ class _Setter:
             if styles[0] != styles[1]:
                 notes.append(f"the file's weight_decay is kept but changes meaning, from {styles[0]} to {styles[1]}")
         if notes:
-            warnings.warn(f"--optimizer {after}: {'; '.join(notes)}", stacklevel=2)
+            warnings.warn(f"--{kind} {after}: {'; '.join(notes)}", stacklevel=2)
         return self._new.holding(kept)

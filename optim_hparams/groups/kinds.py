@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from .inventory import Alias, Entry, Inventory, class_names, join
 
 NO_DECAY_KINDS = ("bias", "norm", "embedding", "1d", "marked")
+OTHER_TOOLS_KINDS = ("transformers", "super_gradients")  # exactly what those tools exempt
 
 _TORCH_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_SUPER_GRADIENTS_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+_TRANSFORMERS_NAMES = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 _MATRIX_LAYERS = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
@@ -80,7 +83,7 @@ class Exemptions:
     """Which of the `no_decay` kinds a parameter falls under."""
 
     def __init__(self, inventory: Inventory, kinds: Iterable[str]) -> None:
-        self._kinds = [kind for kind in NO_DECAY_KINDS if kind in kinds]
+        self._kinds = [kind for kind in (*NO_DECAY_KINDS, *OTHER_TOOLS_KINDS) if kind in kinds]
         declared = [
             join(path, name)
             for path, module in inventory.modules.items()
@@ -101,6 +104,10 @@ class Exemptions:
             return self._is_norm(alias.owner)
         if kind == "embedding":
             return is_embedding(alias.owner)
+        if kind == "transformers":
+            return isinstance(alias.owner, nn.LayerNorm) or _TRANSFORMERS_NAMES.search(alias.name.lower()) is not None
+        if kind == "super_gradients":
+            return alias.attribute == "bias" or isinstance(alias.owner, _SUPER_GRADIENTS_NORMS)
         if kind == "1d":
             return param.ndim < 2
         return bool(getattr(param, "_no_weight_decay", False) or self._declared.match(alias.name))

@@ -59,6 +59,19 @@ def _named_containers(modules: dict[str, nn.Module], name: str) -> list[str]:
     return paths
 
 
+def _lists_within_stages(modules: dict[str, nn.Module], path: str) -> list[str]:
+    """Swin and ConvNeXt have a list of stages, each of which has a list of blocks. Other models give nothing."""
+    lists = []
+    for stage in (join(path, name) for name in _blocks_in(modules[path])):
+        inner = next((own for name in ("blocks", "layers") if (own := join(stage, name)) in modules), None)
+        if inner is None or not isinstance(modules[inner], nn.ModuleList | nn.Sequential):
+            return []
+        if not _holds_real_blocks(modules[inner]) or len(set(map(type, _blocks_in(modules[inner]).values()))) > 1:
+            return []
+        lists.append(inner)
+    return lists
+
+
 def find_blocks(modules: dict[str, nn.Module], layers: Sequence[str]) -> list[str]:
     """The blocks' paths, first to last. A named module that is no container is itself one block."""
     containers = [path for name in layers for path in _named_containers(modules, name)]
@@ -67,6 +80,7 @@ def find_blocks(modules: dict[str, nn.Module], layers: Sequence[str]) -> list[st
         if len(containers) != 1:
             found = f"is ambiguous: it may be {', '.join(containers)}" if containers else "cannot be found"
             raise ConfigError(f"the model's list of blocks {found}. Name one or several in `layers`")
+        containers = _lists_within_stages(modules, containers[0]) or containers
     blocks = []
     for path in dict.fromkeys(containers):
         is_container = isinstance(modules[path], nn.ModuleList | nn.Sequential | nn.ModuleDict)

@@ -21,6 +21,8 @@ class GroupPlan:
     frozen: bool
     reasons: tuple[str, ...]
     replaced: frozenset[str]  # the fields whose configured value it does not use
+    rules: tuple[str, ...]  # the names of those that made it
+    is_exempt: bool  # from decay
 
 
 class Memory(NamedTuple):

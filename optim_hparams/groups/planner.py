@@ -61,6 +61,11 @@ def make_plan(model: nn.Module, spec: GroupsSpec, optimizer: OptimizerSpec) -> P
     stepped = [groups[causes] for causes in sorted(groups) if not groups[causes].frozen]
     if not stepped:
         raise ConfigError("the model has nothing to train: the rules freeze every parameter", ["rules"])
+    taken: set[str] = set()
+    for group in stepped:  # a rule may be called "default", say
+        while group.settings["name"] in taken:
+            group.settings["name"] += "'"
+        taken.add(group.settings["name"])
     owners = [optimizer, *(rule.optimizer for rule in spec.rules)]
     return Plan(planned, sorted(stepped, key=lambda group: owners.index(group.optimizer)), inventory.entries)
 
@@ -104,10 +109,12 @@ def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, blo
     rules = [spec.rules[number] for number in causes.rules]
     optimizer = _optimizer_of(rules, optimizer)
     lr_mult, wd_mult, frozen, reasons = 1.0, 1.0, False, []
+    name_parts = [rule.name for rule in rules] + [key.removesuffix("_lr_mult") for key in causes.multipliers]
     if spec.layer_rate is not None:
         lr_mult = spec.layer_rate ** (block_count + 1 - causes.depth)
         place = {0: "stem", block_count + 1: "head"}.get(causes.depth, f"block {causes.depth - 1}")
         reasons.append(f"layer_decay: {place}")
+        name_parts.insert(0, place.replace(" ", "_"))
     for key in causes.multipliers:
         lr_mult *= getattr(spec, key)
         reasons.append(f"{key} {getattr(spec, key):g}")
@@ -125,16 +132,21 @@ def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, blo
     if causes.matrices:
         own["matrices"] = causes.matrices
         reasons.append(f"matrices: {causes.matrices}")
+    # It stands for another base lr, so unlike the other multipliers it leaves every group's decay as it is.
+    overall = 1.0 if spec.lr_mult is None else spec.lr_mult
     if merged.get("lr") is not None:
-        own["lr"] = merged["lr"] * lr_mult
-    elif lr_mult != 1:
+        own["lr"] = merged["lr"] * lr_mult * overall
+    elif lr_mult * overall != 1:
         raise ConfigError(f"{optimizer.name} has no lr here for a multiplier to scale ({', '.join(reasons)})")
     if "weight_decay" in merged:
         correction = _decay_correction(optimizer.decay_style(merged), lr_mult, spec.apply_lr_mult_to_wd)
         own["weight_decay"] = merged["weight_decay"] * wd_mult * correction
     if not spec.apply_lr_mult_to_wd:
         check_separable_decay(optimizer, merged)
-    return GroupPlan(optimizer, {**own, "lr_mult": lr_mult}, frozen, tuple(reasons), replaced)
+    name = "+".join(filter(None, [*name_parts, causes.matrices, "no_decay" * causes.exempt])) or "default"
+    settings = {**own, "lr_mult": lr_mult * overall, "name": name}
+    is_exempt = causes.exempt and not own.get("weight_decay")
+    return GroupPlan(optimizer, settings, frozen, tuple(reasons), replaced, tuple(r.name for r in rules), is_exempt)
 
 
 def _check_fields(rule: RuleSpec, optimizer: OptimizerSpec) -> None:

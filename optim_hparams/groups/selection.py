@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from .._errors import ConfigError, brief
 from .inventory import Entry, Inventory, class_names
@@ -56,6 +57,10 @@ def _by_type(entries: Sequence[Entry], types: Sequence[str]) -> set[Entry]:
 
 
 def select(inventory: Inventory, rule: RuleSpec) -> set[Entry]:
+    if rule.first_name_only:
+        whole = {Entry(entry.param, entry.aliases[:1]): entry for entry in inventory.entries}
+        found = select(Inventory(list(whole), inventory.modules), replace(rule, first_name_only=None))
+        return {whole[entry] for entry in found}
     entries, selections = inventory.entries, []
     if rule.kind:
         kinds = kinds_of(inventory)

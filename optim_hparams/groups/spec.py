@@ -30,6 +30,7 @@ class RuleSpec:
     freeze: bool | None = None
     kind: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    first_name_only: bool | None = None
     optimizer: OptimizerSpec | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -44,3 +45,4 @@ class GroupsSpec:
     bias_lr_mult: float | None = None
     apply_lr_mult_to_wd: bool = True
     rules: Sequence[RuleSpec] = ()
+    lr_mult: float | None = None

@@ -23,7 +23,8 @@ from .optimizers import (
     SGDHparams,
 )
 from .registration import optimizer_registry, register_optimizer
-from .schedulers import SchedulerHparams, scheduler_registry
+from .schedule import Run, SchedulerHparams
+from .schedule_registry import register_scheduler, scheduler_registry
 from .signature import auto
 
 __all__ = [
@@ -47,10 +48,12 @@ __all__ = [
     "RAdamHparams",
     "RMSpropHparams",
     "RMSpropTFHparams",
+    "Run",
     "SGDHparams",
     "SchedulerHparams",
     "auto",
     "optimizer_registry",
     "register_optimizer",
+    "register_scheduler",
     "scheduler_registry",
 ]

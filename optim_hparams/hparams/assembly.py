@@ -30,7 +30,9 @@ def clip_for(model: nn.Module, plan: Plan, hparams: ClipHparams | None) -> Clip 
         found = by_glob(take_inventory(model).entries, hparams.exclude, "exclude") if hparams.exclude else set()
     excluded = {id(entry.param) for entry in found}
     names = [planned.name for planned in plan.values() if not planned.frozen and id(planned.param) in excluded]
-    return Clip(hparams.type, hparams.threshold, list(map(glob.escape, names)))
+    return Clip(
+        hparams.type, hparams.threshold, list(map(glob.escape, names)), hparams.spike_sigma, hparams.spike_window
+    )
 
 
 def assemble(
@@ -49,17 +51,17 @@ def assemble(
     if not any(optimizers[spec]._is_fused() for spec in groups_of):
         with under("kernel"):
             refuse_kernel_options(" + ".join(spec.name for spec in groups_of), options)
-    elif unfused := [spec.name for spec in groups_of if not optimizers[spec]._is_fused()]:
-        if ignored := [name for name in ("rounding", "state_dtype") if options[name] != DEFAULTS[name]]:
-            message = (
-                f"{' + '.join(unfused)} is not fused, so its parameters do not get the kernel's {' or '.join(ignored)}"
-            )
-            warnings.warn(f"{message}. In 16-bit weights, most of its updates may be rounded away", stacklevel=3)
+    unfused = " + ".join(spec.name for spec in groups_of if not optimizers[spec]._is_fused())
+    ignored = " or ".join(name for name in ("rounding", "state_dtype") if options[name] != DEFAULTS[name])
+    if unfused and ignored:
+        message = f"{unfused} is not fused, so its parameters do not get the kernel's {ignored}"
+        warnings.warn(f"{message}. In 16-bit weights, most of its updates may be rounded away", stacklevel=3)
     if len(groups_of) == 1:
         ((spec, groups),) = groups_of.items()
-        return optimizers[spec].initialize_object(groups, clip=clip, nonfinite=kernel.nonfinite, **options)
+        limit = {} if kernel.max_skips is None else {"max_skips": kernel.max_skips}
+        return optimizers[spec].initialize_object(groups, clip=clip, nonfinite=kernel.nonfinite, **options, **limit)
     members = [
         optimizers[spec]._construct(groups, options if optimizers[spec]._is_fused() else {})
         for spec, groups in groups_of.items()
     ]
-    return Combined(members, clip, kernel.nonfinite)
+    return Combined(members, clip, kernel.nonfinite, max_skips=kernel.max_skips)

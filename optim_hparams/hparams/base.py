@@ -14,7 +14,6 @@ import yahp
 
 from .._decode import decode
 from .._errors import ConfigError, brief, fold, under, unknown
-from ..optim.options import ADD_ONS
 
 Checked = TypeVar("Checked", bound="CheckedHparams")
 
@@ -22,6 +21,7 @@ Checked = TypeVar("Checked", bound="CheckedHparams")
 @dataclasses.dataclass
 class CheckedHparams(yahp.Hparams):
     _may_be_infinite: ClassVar[tuple[str, ...]] = ()  # besides the fields whose default is
+    _listed_last: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for name in annotations_of(type(self)):
@@ -42,15 +42,19 @@ class CheckedHparams(yahp.Hparams):
                 raise ConfigError(f"must be at least {least:g}, got {value:g}", [name])
 
 
-def fields_in_order(cls: Any) -> list[dataclasses.Field[Any]]:
-    """With the add-ons last, although they come from a base class."""
-    return sorted(dataclasses.fields(cls), key=lambda field: field.name in ADD_ONS and field.kw_only is True)
+def with_shared_fields_last(cls: type[Checked]) -> type[Checked]:
+    """List a dataclass's own fields before those that all of its kind have, although these come from its base."""
+    fields = cls.__dataclass_fields__.items()
+    cls.__dataclass_fields__ = dict(
+        sorted(fields, key=lambda item: item[0] in cls._listed_last and item[1].kw_only is True)
+    )
+    return cls
 
 
 def _annotations_of(cls: type) -> dict[str, Any]:
     """Each field's type, in order."""
     hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in fields_in_order(cls) if field.init}
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
 
 annotations_of: Callable[[type], dict[str, Any]] = functools.cache(_annotations_of)

@@ -8,7 +8,10 @@ from .._decode import decode
 from .._errors import ConfigError, under
 from ..optim import Clip
 from .base import CheckedHparams, described, from_data
-from .schedulers import SchedulerHparams, read_schedules, schedule_path, scheduler_registry, write_schedules
+from .schedule import SchedulerHparams
+from .schedule_registry import read_schedules, schedule_path, scheduler_registry, write_schedules
+
+_SPIKE_HELP = "If set, skip a step whose norm is this many standard deviations above the latest norms' mean."
 
 
 @dataclass
@@ -21,11 +24,18 @@ class ClipHparams(CheckedHparams):
     threshold: float = described("The limit; 0 turns clipping off.", Clip.threshold)
     exclude: list[str] = described("Globs of parameters that are neither counted nor scaled.", [])
     scheduler: Optional[list[SchedulerHparams]] = described("Scales the threshold over the run.", None)  # noqa: UP045
+    spike_sigma: Optional[float] = described(_SPIKE_HELP, None)  # noqa: UP045
+    spike_window: int = described("How many of the latest norms a spike is judged against.", Clip.spike_window)
 
     def __post_init__(self) -> None:
         with under("scheduler"):
             self.scheduler = read_schedules(self.scheduler) or None
             for index, schedule in enumerate(self.scheduler or ()):
+                if schedule.field != "lr" or schedule.only or not schedule._can_scale_clip():
+                    problem = (
+                        "here a schedule is a factor on the threshold, so it has no field, groups, values or metric"
+                    )
+                    raise ConfigError(problem, schedule_path(self.scheduler or (), index))
                 if key := schedule._key_that_gives_zero():
                     problem = "at 0, it takes the threshold to 0, which would erase every gradient. Set it above 0"
                     raise ConfigError(problem, [*schedule_path(self.scheduler or (), index), key])
@@ -34,7 +44,7 @@ class ClipHparams(CheckedHparams):
 
     def initialize_object(self) -> Clip:
         """The plain `Clip` for an optimizer with named parameters. Only a recipe's scheduler applies `scheduler`."""
-        return Clip(self.type, self.threshold, self.exclude)
+        return Clip(self.type, self.threshold, self.exclude, self.spike_sigma, self.spike_window)
 
 
 def read_clip(data: Any) -> ClipHparams | None:

@@ -7,7 +7,7 @@ from typing import Any, Optional
 
 from .._decode import as_list
 from .._errors import ConfigError, brief, choose, fold, under
-from ..groups.kinds import NO_DECAY_KINDS
+from ..groups.kinds import NO_DECAY_KINDS, OTHER_TOOLS_KINDS
 from ..groups.planner import check_separable_decay
 from ..groups.roles import KINDS
 from ..groups.spec import GroupsSpec, OptimizerSpec, RuleSpec
@@ -46,6 +46,7 @@ class RuleHparams(CheckedHparams):
     freeze: Optional[bool] = described("Leave out of training, and turn requires_grad off.", None)
     kind: list[str] = described("Kinds of parameter: bias, norm, embedding, head or hidden_matrix.", [])
     exclude: list[str] = described("Globs of parameters to leave out.", [])
+    first_name_only: Optional[bool] = described("Match a tied parameter only under its first name.", None)
 
     def __post_init__(self) -> None:
         with under("kind"):
@@ -71,11 +72,16 @@ class ParamGroupsHparams(CheckedHparams):
     bias_lr_mult: Optional[float] = described("Multiplies the lr of every bias.", None)
     apply_lr_mult_to_wd: bool = described("Whether lr multipliers also scale each step's shrink.", True)
     rules: Optional[dict[str, Any]] = described("Named rules. All that match a parameter apply, in order.", None)
+    lr_mult: Optional[float] = described("Multiplies the lr of every group of every optimizer.", None)
 
     def __post_init__(self) -> None:
         with under("no_decay"):
-            kinds = {choose("kind", kind, (*NO_DECAY_KINDS, "all")) for kind in as_list(self.no_decay, split=True)}
+            kinds = {
+                choose("kind", kind, (*NO_DECAY_KINDS, "all", *OTHER_TOOLS_KINDS))
+                for kind in as_list(self.no_decay, split=True)
+            }
         self.no_decay = [kind for kind in NO_DECAY_KINDS if kinds & {kind, "all"}]
+        self.no_decay += [kind for kind in OTHER_TOOLS_KINDS if kind in kinds]
         if self.layer_decay is not None and not isinstance(self.layer_decay, LayerDecayHparams):
             with under("layer_decay"):
                 data = self.layer_decay if isinstance(self.layer_decay, Mapping) else {"rate": self.layer_decay}
@@ -84,7 +90,7 @@ class ParamGroupsHparams(CheckedHparams):
             raise ConfigError("rules are named, as in `head: {match: 'head.*', lr_mult: 10}`", ["rules"])
         self.rules = {str(name): rule for name, rule in (self.rules or {}).items()}
         super().__post_init__()
-        self._require_at_least(0, "first_layer_lr_mult", "last_layer_lr_mult", "bias_lr_mult")
+        self._require_at_least(0, "first_layer_lr_mult", "last_layer_lr_mult", "bias_lr_mult", "lr_mult")
 
 
 class Grouping:
@@ -139,7 +145,7 @@ class Grouping:
         saved = {key: value for key, value in rule._values().items() if value not in (None, [])} | settings
         if own:
             saved["optimizer"] = optimizer_registry._write(self.optimizers[own])
-        if saved.keys() <= set(_SELECTORS):
+        if saved.keys() <= {*_SELECTORS, "first_name_only"}:
             raise ConfigError("the rule sets nothing: give it lr_mult, wd_mult, freeze or a field of the optimizer")
         return RuleSpec(name, **rule._values(), optimizer=own, settings=settings), saved
 

@@ -1,6 +1,7 @@
 """The `kernel` section."""
 
 from dataclasses import dataclass
+from typing import Optional
 
 from ..optim.options import CHOICES, DEFAULTS, read_option
 from .base import CheckedHparams, described
@@ -14,7 +15,10 @@ class KernelHparams(CheckedHparams):
     rounding: str = described("nearest, stochastic or kahan, for bf16 and fp16 weights.", DEFAULTS["rounding"])
     state_dtype: str = described("auto, fp32, bf16 or 8bit. auto is fp32 for 16-bit weights.", DEFAULTS["state_dtype"])
     nonfinite: str = described("auto, skip, raise or propagate. auto skips when clipping.", DEFAULTS["nonfinite"])
+    max_skips: Optional[int] = described("If set, raise after this many skipped steps in a row.", None)  # noqa: UP045
 
     def __post_init__(self) -> None:
         for name in CHOICES:
             setattr(self, name, read_option(name, getattr(self, name)))
+        super().__post_init__()
+        self._require_at_least(1, "max_skips")

@@ -9,11 +9,11 @@ from typing import Any
 from .._decode import decode
 from .._errors import ConfigError, fold
 from ..compiler.decay import DESCRIPTIONS
-from .base import default_of, fields_in_order
+from .base import default_of
 from .optimizer import OptimizerHparams
 from .registration import optimizer_registry
 from .registry import RegistryError
-from .schedulers import scheduler_registry
+from .schedule_registry import scheduler_registry
 
 
 class Lookup:
@@ -34,8 +34,14 @@ class Lookup:
             raise ConfigError(str(error)) from None
 
     def defaults(self, optimizer: str) -> dict[str, Any]:
-        defaults = {field.name: default_of(field) for field in fields_in_order(self.hparams_class(optimizer))}
+        defaults = {field.name: default_of(field) for field in dataclasses.fields(self.hparams_class(optimizer))}
         return {name: None if value is dataclasses.MISSING else value for name, value in defaults.items()}
+
+    def positional_fields(self, optimizer: str) -> list[str]:
+        return [field.name for field in dataclasses.fields(self.hparams_class(optimizer)) if not field.kw_only]
+
+    def schedule_fields(self, schedule: str) -> list[str]:
+        return [field.name for field in dataclasses.fields(scheduler_registry[schedule])]
 
     def help(self, optimizer: str) -> dict[str, str]:
         return {

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import warnings
-from collections.abc import Container, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, ClassVar, Optional
 
 import torch
@@ -15,8 +17,9 @@ from torch.optim.optimizer import ParamsT
 
 from .._errors import ConfigError, unknown
 from .._numbers import number, plain
+from ..checkpoint.saving import hide_new_keys
 from ..groups.spec import OptimizerSpec
-from ..optim import FusedOptimizer
+from ..optim import FusedOptimizer, recording
 from ..optim.clip import as_clip
 from ..optim.combined import Combined
 from ..optim.options import ADD_ONS, DEFAULTS, OPTIMIZER_WIDE, read_option
@@ -42,7 +45,7 @@ class OptimizerHparams(CheckedHparams):
 
         Args:
             param_group: Tensors, named tensors or group dicts. The dicts are not changed.
-            options: `clip`, `nonfinite`, `backend`, `rounding` and `state_dtype`.
+            options: `clip`, `nonfinite`, `backend`, `rounding`, `state_dtype` and `max_skips`.
         """
         for name in options.keys() - set(OPTIMIZER_WIDE):
             raise TypeError(unknown("option", name, OPTIMIZER_WIDE))
@@ -57,8 +60,10 @@ class OptimizerHparams(CheckedHparams):
         optimizer = self._construct(groups, {})
         clip, nonfinite = as_clip(options.get("clip")), read_option("nonfinite", options.get("nonfinite", "auto"))
         is_held = any(group.get("lr_mult") == 0 for group in optimizer.param_groups)
-        if (clip and clip.threshold) or nonfinite in ("skip", "raise") or is_held:
-            return Combined([optimizer], clip, nonfinite)
+        if (clip and clip.is_on) or nonfinite in ("skip", "raise") or is_held or options.get("max_skips"):
+            return Combined([optimizer], clip, nonfinite, max_skips=options.get("max_skips"))
+        optimizer.recording = functools.partial(_recording, weakref.ref(optimizer))  # type: ignore[attr-defined]
+        optimizer.register_state_dict_post_hook(hide_new_keys)
         return optimizer
 
     @classmethod
@@ -146,6 +151,8 @@ class OptimizerHparams(CheckedHparams):
 class FusedHparams(OptimizerHparams):
     """The add-ons, which are fields of every fused optimizer."""
 
+    _listed_last = tuple(ADD_ONS)
+
     cautious: bool = described(help_for(FusedOptimizer, "cautious"), False)
     cautious_decay: bool = described(help_for(FusedOptimizer, "cautious_decay"), False)
     ema_decay: Optional[float] = described(help_for(FusedOptimizer, "ema_decay"), None)  # noqa: UP045
@@ -155,6 +162,11 @@ def refuse_kernel_options(name: str, options: Mapping[str, Any]) -> None:
     for key in KERNEL_OPTIONS:
         if key in options and read_option(key, options[key]) != DEFAULTS[key]:
             raise ConfigError(f"{name} is not a fused optimizer, so this would have no effect", [key])
+
+
+def _recording(optimizer: Callable[[], Any]) -> Any:
+    """The reference is weak, since a cycle would keep the optimizer's state in memory."""
+    return recording(optimizer())
 
 
 def _are_dicts(groups: list[Any]) -> bool:

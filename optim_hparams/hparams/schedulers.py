@@ -2,86 +2,26 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Union
+from typing import Optional
 
-from torch.optim import Optimizer
-
-from .._errors import ConfigError, fold, under
-from ..schedules import Scheduler, shapes
+from .._errors import ConfigError, choose, under
+from ..schedules import shapes
+from ..schedules.plateau import Plateau
 from ..schedules.shapes import Schedule
-from ..schedules.time import Clock, parse_time
-from .base import CheckedHparams, annotations_of, described
-from .registry import Registry
+from ..schedules.time import Clock
+from ..schedules.tracks import Track
+from .base import described
+from .schedule import SchedulerHparams, TimeText
 
-TimeText = Union[str, int]  # noqa: UP007  # yahp takes no `X | Y`
+# ruff: noqa: UP045  # yahp takes no `X | None`
+
 
 _FINAL = "Factor at the end."
 _GAMMA = "What each drop multiplies the factor by."
+_FROM_STEP_0 = "The decay counts from step 0, and the warm-up hides its start, as in timm."
 _END = "When the schedule ends."
-
-
-@dataclass(kw_only=True)
-class SchedulerHparams(CheckedHparams):
-    """A schedule: a linear warm-up, then a shape."""
-
-    t_warmup: TimeText = described("Length of the warm-up.", "0ba")
-    alpha_warmup: float = described("Factor at the start of the warm-up.", 0.0)
-
-    def __post_init__(self) -> None:
-        for name, annotation in annotations_of(type(self)).items():
-            if annotation == TimeText:
-                with under(name):
-                    setattr(self, name, standard_time(getattr(self, name)))
-        super().__post_init__()
-        self._require_at_least(0, "alpha_warmup", "alpha", "alpha_i", "alpha_f", "gamma", "power")
-        self._require_at_least(1, "t_mult")
-
-    def initialize_object(
-        self,
-        optimizer: Optimizer,
-        total_steps: int | None = None,
-        steps_per_epoch: int | None = None,
-        batch_size: int | None = None,
-        tokens_per_batch: int | None = None,
-    ) -> Scheduler:
-        """A scheduler for `optimizer`. The other arguments convert times to steps."""
-        clock = Clock(total_steps, steps_per_epoch, batch_size, tokens_per_batch)
-        return Scheduler(optimizer, self._schedule(clock), total_steps=clock.total_steps)
-
-    def _schedule(self, clock: Clock) -> Schedule:
-        warmup = self._steps(clock, "t_warmup")
-        if clock.total_steps is not None and warmup > clock.total_steps:
-            message = f"the warm-up ({warmup:g} steps) is longer than the run ({clock.total_steps} steps)"
-            warnings.warn(message, stacklevel=2)
-        first = getattr(self, "alpha_i", getattr(self, "alpha", 1.0))
-        return partial(shapes.warmed_up, warmup, self.alpha_warmup, first, self._shape(clock, warmup))
-
-    def _shape(self, clock: Clock, warmup: float) -> Schedule:
-        raise NotImplementedError
-
-    def _steps(self, clock: Clock, name: str) -> float:
-        with under(name):
-            return clock.steps(getattr(self, name))
-
-    def _period(self, clock: Clock, name: str) -> float:
-        if (steps := self._steps(clock, name)) == 0:
-            raise ConfigError(f"{getattr(self, name)} is 0 steps, and a period must be longer", [name])
-        return steps
-
-    def _key_that_gives_zero(self) -> str | None:
-        if parse_time(self.t_warmup).amount and self.alpha_warmup == 0:
-            return "alpha_warmup"
-        return next((key for key in ("alpha", "alpha_i", "alpha_f", "gamma") if getattr(self, key, 1) == 0), None)
-
-
-def standard_time(time: Any) -> str:
-    """A checked time as text, with `ba` after a bare number."""
-    amount, _ = parse_time(time)
-    text = str(time).strip()
-    return text if text[-1].isalpha() or text[-1] == "%" else f"{amount}ba"
 
 
 @dataclass(kw_only=True)
@@ -125,8 +65,10 @@ class LinearDecayHparams(_DecayHparams):
 class CosineDecayHparams(_DecayHparams):
     """Half a cosine from 1 to `alpha_f`."""
 
+    from_step_0: bool = described(_FROM_STEP_0, False)
+
     def _shape(self, clock: Clock, warmup: float) -> Schedule:
-        return partial(shapes.cosine, self.alpha_f, warmup, self._steps(clock, "t_max"))
+        return partial(shapes.cosine, self.alpha_f, 0 if self.from_step_0 else warmup, self._steps(clock, "t_max"))
 
 
 @dataclass(kw_only=True)
@@ -134,20 +76,36 @@ class PolynomialHparams(_DecayHparams):
     """A power of the time left, from 1 to `alpha_f`."""
 
     power: float = described("The exponent.", 2.0)
+    from_step_0: bool = described(_FROM_STEP_0, False)
 
     def _shape(self, clock: Clock, warmup: float) -> Schedule:
-        return partial(shapes.polynomial, self.power, self.alpha_f, warmup, self._steps(clock, "t_max"))
+        start = 0 if self.from_step_0 else warmup
+        return partial(shapes.polynomial, self.power, self.alpha_f, start, self._steps(clock, "t_max"))
 
 
 @dataclass(kw_only=True)
 class WarmupStableDecayHparams(_DecayHparams):
-    """1, then a straight line to `alpha_f` over the last `t_decay`."""
+    """1, then a fall to `alpha_f` over the last `t_decay`."""
 
     t_decay: TimeText = described("Length of the final decay.", example="10%")
+    shape: str = described("Of the decay: linear, cosine or sqrt.", "linear")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        with under("shape"):
+            self.shape = choose("shape", self.shape, ("linear", "cosine", "sqrt"))
 
     def _shape(self, clock: Clock, warmup: float) -> Schedule:
         end = self._steps(clock, "t_max")
-        return partial(shapes.stable_then_linear, self.alpha_f, end - self._steps(clock, "t_decay"), end)
+        start = end - self._steps(clock, "t_decay")
+        shape = partial(shapes.piecewise, self.shape, (start, end), (1.0, self.alpha_f))
+        if start < warmup:
+            warnings.warn(
+                f"wsd's decay begins at step {start:g}, before the warm-up ends at step {warmup:g}, so the factor "
+                f"jumps to {shape(warmup):.3g} there. Shorten t_decay or t_warmup",
+                stacklevel=2,
+            )
+        return shape
 
 
 @dataclass(kw_only=True)
@@ -167,11 +125,6 @@ class MultiStepHparams(SchedulerHparams):
 
     milestones: list[TimeText] = described("When to drop.", example=["50%", "75%"])
     gamma: float = described(_GAMMA, 0.1)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        with under("milestones"):
-            self.milestones = list(map(standard_time, self.milestones))
 
     def _shape(self, clock: Clock, warmup: float) -> Schedule:
         with under("milestones"):
@@ -196,70 +149,114 @@ class CosineWarmRestartHparams(SchedulerHparams):
     t_0: TimeText = described("Length of the first cycle.", example="10ep")
     t_mult: float = described("How many times longer each cycle is than the last.", 1.0)
     alpha_f: float = described("Factor at the end of each cycle.", 0.0)
+    whole_steps: bool = described("Round each cycle down to whole steps, as Composer does.", False)
 
     def _shape(self, clock: Clock, warmup: float) -> Schedule:
-        return partial(shapes.cosine_restarts, self.alpha_f, warmup, self._period(clock, "t_0"), self.t_mult)
+        restarts = shapes.whole_cosine_restarts if self.whole_steps else shapes.cosine_restarts
+        return partial(restarts, self.alpha_f, warmup, self._period(clock, "t_0"), self.t_mult)
 
 
 @dataclass(kw_only=True)
 class InverseSqrtHparams(SchedulerHparams):
-    """One over the root of the step, scaled to 1 at the end of the warm-up."""
+    """One over the root of the time, scaled to 1 at the end of the warm-up, with an optional cooldown."""
+
+    t_scale: Optional[TimeText] = described("The time scale of the decay. Unset: the length of the warm-up.", None)
+    alpha_f_decay: float = described("The factor that the decay tends to.", 0.0)
+    t_cooldown: TimeText = described("Length of a final straight line to alpha_f_cooldown.", "0ba")
+    alpha_f_cooldown: float = described("Factor at the end of the cooldown.", 0.0)
+    t_max: TimeText = described("When the cooldown ends.", "1dur")
 
     def _shape(self, clock: Clock, warmup: float) -> Schedule:
-        return partial(shapes.inverse_sqrt, warmup)
+        start, scale = (warmup, self._period(clock, "t_scale")) if self.t_scale else (max(warmup, 1),) * 2
+        shape = partial(shapes.shifted_inverse_sqrt, self.alpha_f_decay, start, scale)
+        if not (length := self._steps(clock, "t_cooldown")):
+            return shape
+        cooldown = max(self._steps(clock, "t_max") - length, warmup)
+        return partial(shapes.cooled_down, self.alpha_f_cooldown, cooldown, length, shape)
 
 
-def _make_registry(classes: dict[str, type[SchedulerHparams]]) -> Registry[SchedulerHparams]:
-    registry: Registry[SchedulerHparams] = Registry("schedule")
-    registry._loaded.update(classes)
-    registry._keys.update({fold(key): key for key in classes})
-    registry._aliases.update({fold(f"{key}_with_warmup"): key for key in classes if not key.startswith("constant")})
-    registry._aliases[fold("cosine_with_warmup")] = "cosine_decay"
-    return registry
+@dataclass(kw_only=True)
+class PiecewiseHparams(SchedulerHparams):
+    """Through `factors`, or absolute `values`, at the times `at`."""
+
+    at: list[TimeText] = described("The times, in order.", example=[0, "10%"])
+    factors: Optional[list[float]] = described("The factor at each time.", None)
+    values: Optional[list[float]] = described("In place of factors, the value itself at each time.", None)
+    shape: str = described("Between the times: linear, cosine or step.", "linear")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        with under("shape"):
+            self.shape = choose("shape", self.shape, ("linear", "cosine", "step"))
+        if (self.factors is None) == (self.values is None):
+            raise ConfigError("give either `factors` or `values`, with one number for each time in `at`")
+        key, levels = ("values", self.values) if self.factors is None else ("factors", self.factors)
+        if not levels or len(levels) != len(self.at):
+            raise ConfigError(f"expected one number for each of the {len(self.at)} times in `at`", [key])
+        if min(levels) < 0 and (key == "factors" or self.field == "lr"):
+            raise ConfigError(f"must be at least 0, got {min(levels):g}", [key])
+
+    def _track(self, clock: Clock) -> tuple[Track, list[Plateau]]:
+        track, plateaus = super()._track(clock)
+        return track._replace(corners=(*track.corners, *self._times(clock))), plateaus
+
+    def _times(self, clock: Clock) -> list[float]:
+        with under("at"):
+            times = list(map(clock.steps, self.at))
+            if times != sorted(times):
+                raise ConfigError(
+                    f"the times must be in order, but they are the steps {', '.join(map('{:g}'.format, times))}"
+                )
+        return times
+
+    def _shape(self, clock: Clock, warmup: float) -> Schedule:
+        return partial(shapes.piecewise, self.shape, self._times(clock), self.factors or self.values or ())
+
+    def _first(self, shape: Schedule, warmup: float) -> float:
+        return shape(warmup)
+
+    def _key_that_gives_zero(self) -> str | None:
+        return "factors" if 0 in (self.factors or ()) else super()._key_that_gives_zero()
 
 
-scheduler_registry = _make_registry(
-    {
-        "constant": ConstantHparams,
-        "constant_with_warmup": ConstantWithWarmupHparams,
-        "linear_decay": LinearDecayHparams,
-        "cosine_decay": CosineDecayHparams,
-        "polynomial": PolynomialHparams,
-        "step": StepHparams,
-        "multistep": MultiStepHparams,
-        "exponential": ExponentialHparams,
-        "cosine_warmrestart": CosineWarmRestartHparams,
-        "inv_sqrt": InverseSqrtHparams,
-        "wsd": WarmupStableDecayHparams,
-    }
-)
+@dataclass(kw_only=True)
+class PlateauHparams(SchedulerHparams):
+    """A drop whenever the metric that `scheduler.observe` is fed has stopped improving."""
+
+    mode: str = described("min if a lower metric is better, else max.", "min")
+    factor: float = described(_GAMMA, 0.1)  # type: ignore[assignment]  # torch's name
+    patience: int = described("How many metrics without improvement are let pass.", 10)
+    threshold: float = described("The share by which a metric must beat the best.", 1e-4)
+    cooldown: int = described("How many metrics after a drop are not counted.", 0)
+    alpha_f: float = described("The lowest factor.", 0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        with under("mode"):
+            self.mode = choose("mode", self.mode, ("min", "max"))
+        self._require_at_least(0, "factor", "patience", "threshold", "cooldown")
+        if self.factor >= 1:
+            raise ConfigError(f"must be below 1, got {self.factor:g}", ["factor"])
+
+    def _shape(self, clock: Clock, warmup: float) -> Schedule:
+        return Plateau(self.mode, self.factor, self.patience, self.threshold, self.cooldown, self.alpha_f, warmup)
+
+    def _can_scale_clip(self) -> bool:
+        return False
 
 
-def read_schedules(data: Any) -> list[SchedulerHparams]:
-    """From nothing, one schedule, or a list of them."""
-    if data is None or data == {}:
-        return []
-    if isinstance(data, str | Mapping) or not isinstance(data, Sequence):
-        return [scheduler_registry._read(data)]
-    schedules = []
-    for index, item in enumerate(data):
-        with under(index):
-            schedules.append(scheduler_registry._read(item))
-    return schedules
-
-
-def write_schedules(schedules: Sequence[SchedulerHparams]) -> Any:
-    written = list(map(scheduler_registry._write, schedules))
-    return written[0] if len(written) == 1 else written or None
-
-
-def schedule_path(schedules: Sequence[SchedulerHparams], index: int) -> list[Any]:
-    return [*([index] if len(schedules) > 1 else []), scheduler_registry._key_of(schedules[index])]
-
-
-def multiply(schedules: Sequence[SchedulerHparams], clock: Clock) -> Schedule | None:
-    factors = []
-    for index, hparams in enumerate(schedules):
-        with under(*schedule_path(schedules, index)):
-            factors.append(hparams._schedule(clock))
-    return partial(shapes.product, factors) if factors else None
+BUILT_IN: dict[str, type[SchedulerHparams]] = {
+    "constant": ConstantHparams,
+    "constant_with_warmup": ConstantWithWarmupHparams,
+    "linear_decay": LinearDecayHparams,
+    "cosine_decay": CosineDecayHparams,
+    "polynomial": PolynomialHparams,
+    "step": StepHparams,
+    "multistep": MultiStepHparams,
+    "exponential": ExponentialHparams,
+    "cosine_warmrestart": CosineWarmRestartHparams,
+    "inv_sqrt": InverseSqrtHparams,
+    "wsd": WarmupStableDecayHparams,
+    "piecewise": PiecewiseHparams,
+    "plateau": PlateauHparams,
+}

@@ -65,14 +65,15 @@ def fields_of(optimizer_class: type) -> list[tuple[str, Any, Any]]:
         if name in (*HINTS, *OPTIMIZER_WIDE) or argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
             continue
         annotation = _annotation(name, hints.get(name), argument.default)
-        field = auto(optimizer_class, name)
         if annotation is None and argument.default is argument.empty:
             raise TypeError(f"{optimizer_class.__name__} requires {name!r}, which a file cannot hold")
+        if annotation is None:
+            continue
+        field = auto(optimizer_class, name)
         if isinstance(argument.default, tuple | list) and None in argument.default:  # yahp has no such list
             doc = f"{field.metadata['doc']} Unset: the class's default, {argument.default}."
             annotation, field = Optional[annotation], described(doc, None)  # noqa: UP045
-        if annotation is not None:
-            fields.append((name, annotation, field))
+        fields.append((name, annotation, field))
     # Required fields come first, as dataclasses demand.
     return sorted(fields, key=lambda f: f[2].default is not dataclasses.MISSING or callable(f[2].default_factory))
 

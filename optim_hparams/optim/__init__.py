@@ -1,7 +1,7 @@
 """The optimizers. They are ordinary `torch.optim.Optimizer`s and need no hparams."""
 
 from ..backends.choice import BackendError
-from ..step.skipping import NonFiniteGradientError
+from ..step.skipping import NonFiniteGradientError, TooManySkipsError
 from .adafactor import Adafactor, AdafactorHF
 from .adam import Adam, AdamW, DecoupledAdamW, RAdam
 from .ademamix import AdEMAMix
@@ -11,6 +11,7 @@ from .fused import FusedOptimizer
 from .lamb import LARS, Lamb
 from .lion import DecoupledLionW, Lion
 from .muon import Muon
+from .reach import recording, set_clip
 from .rmsprop import RMSprop, RMSpropTF
 from .sgd import SGD, DecoupledSGDW
 
@@ -35,5 +36,8 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "RMSpropTF",
+    "TooManySkipsError",
     "check_backends",
+    "recording",
+    "set_clip",
 ]

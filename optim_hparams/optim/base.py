@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._callers import is_built_inside_zero
 from .._errors import ConfigError, under
-from .._numbers import number
+from .._numbers import number, whole_number
 from ..checkpoint.loading import Restorer, load_checkpoint
+from ..checkpoint.saving import hide_new_keys
 from ..step.in_backward import stepping_in_backward
 from ..step.jobs import Part, Policy
-from ..step.sharding import FSDP1_HIDES_THE_WHOLE, any_fsdp1_shard, is_built_inside_zero
+from ..step.record import Record
+from ..step.sharding import FSDP1_HIDES_THE_WHOLE, any_fsdp1_shard
 from ..step.skipping import skipped_steps
 from ..step.stepper import Stepper
 from .averaging import averaged_weights
@@ -25,7 +29,7 @@ from .options import read_option
 
 def copyable_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """As in torch, hooks and a scheduler's patch of `step` stay behind. So does anything that holds addresses."""
-    left_out = ("step", "_stepper", "_binding", "_clipping")
+    left_out = ("step", "_stepper", "_binding", "_clipping", "recording")
     return {key: value for key, value in vars(optimizer).items() if key not in left_out and not key.endswith("_hooks")}
 
 
@@ -36,13 +40,23 @@ class ClippingOptimizer(Optimizer):
         clip_factor: Multiplies the clip threshold. A recipe's scheduler sets it.
     """
 
-    def _start(self, clip: Clip | float | None, nonfinite: str) -> None:
+    _max_skips: int | None = None
+    _reports_norm = False  # whether to measure `grad_norm` even where nothing else needs it
+    _whose_hparams: str | None = None  # what `load_state_dict` takes for `hparams` if it is not told
+
+    def _start(self, clip: Clip | float | None, nonfinite: str, max_skips: int | None) -> None:
         """Call once the groups exist."""
         self._stepper, self._clipping = Stepper(), Clipping()
         self._in_zero_shard = is_built_inside_zero()
         self._nonfinite = read_option("nonfinite", nonfinite)
         self.clip_factor = 1.0
         self.clip = clip
+        if max_skips is not None:
+            self._max_skips = whole_number("max_skips", max_skips, least=1)
+            if self.nonfinite != "skip" and (self.clip is None or self.clip.spike_sigma is None):
+                warnings.warn(
+                    "max_skips has no effect: nothing skips a step. Clip, or set nonfinite='skip'", stacklevel=3
+                )
 
     def _parts(self) -> list[Part]:
         """This optimizer, or each of its members, as the step sees it now."""
@@ -100,8 +114,20 @@ class ClippingOptimizer(Optimizer):
                 loss = closure()
         with self._stepper.lock:
             self._stepper.refuse_if_busy("step()")
+            if self._stepper.record is not None:
+                self._stepper.record.begin_step(self.param_groups)
             self._stepper.step(self._parts(), self.param_groups, self._policy())
         return loss
+
+    @contextmanager
+    def recording(self) -> Iterator[Record]:
+        """Measure the gradients, weights and updates of the step inside the block. Other steps pay nothing."""
+        outer = self._stepper.record
+        self._stepper.record = outer if outer is not None else Record()
+        try:
+            yield self._stepper.record
+        finally:
+            self._stepper.record = outer
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -126,25 +152,37 @@ class ClippingOptimizer(Optimizer):
         ):
             yield
 
+    def _memory(self) -> dict[str, Any]:
+        return self._stepper.memory(Policy(spike_sigma=self.clip and self.clip.spike_sigma, max_skips=self._max_skips))
+
     def _policy(self) -> Policy:
         # A GradScaler sets these two around the step of an optimizer that was made with fused=True.
         scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        policy, clip = Policy(nonfinite=self.nonfinite, loss_scale=scaler[0], found_inf=scaler[1]), self.clip
-        if clip is None or clip.threshold == 0:
+        clip, records = self.clip, self._stepper.record is not None
+        policy = Policy(nonfinite=self.nonfinite, max_skips=self._max_skips, records=records)
+        policy = policy._replace(reports_norm=self._reports_norm)
+        policy = policy._replace(loss_scale=scaler[0], found_inf=scaler[1])
+        if clip is None or not clip.is_on:
+            return policy
+        excluded = self._clipping.excluded(self.param_groups)
+        policy = policy._replace(excluded=excluded, spike_sigma=clip.spike_sigma, spike_window=clip.spike_window)
+        if clip.threshold == 0:
             return policy
         threshold = clip.threshold * number("clip_factor", self.clip_factor)
         if threshold == 0:
             raise ConfigError("the schedule has taken the threshold to 0, which would erase every gradient", ["clip"])
-        return policy._replace(clip=clip.type, threshold=threshold, excluded=self._clipping.excluded(self.param_groups))
+        return policy._replace(clip=clip.type, threshold=threshold)
 
     def _nonfinite_with(self, clip: Clip | None) -> str:
         if self._nonfinite != "auto":
             return self._nonfinite
-        return "skip" if clip is not None and clip.threshold else "propagate"
+        return "skip" if clip is not None and clip.is_on else "propagate"
 
     def _check_sees_whole_model(self, clip: Clip | None) -> None:
         kind = clip.type if clip is not None and clip.threshold else None
-        decides_for_all = self._nonfinite_with(clip) != "propagate"
+        decides_for_all = self._nonfinite_with(clip) != "propagate" or (
+            clip is not None and clip.spike_sigma is not None
+        )
         with under("clip" if kind else "nonfinite"):
             if self._in_zero_shard and (kind == "norm" or decides_for_all):
                 raise ConfigError(
@@ -165,6 +203,9 @@ class ClippingOptimizer(Optimizer):
             for pre_hook in self._optimizer_state_dict_pre_hooks.values():
                 pre_hook(self)
             checkpoint = self._checkpoint()
+            for group in checkpoint["param_groups"][:1]:
+                group.update(self._memory())
+        hide_new_keys(self, checkpoint)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             checkpoint = post_hook(self, checkpoint) or checkpoint
         return checkpoint
@@ -182,18 +223,22 @@ class ClippingOptimizer(Optimizer):
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
         with self._stepper.at_rest(self.param_groups, "load_state_dict()"), torch.no_grad():
-            load_checkpoint(self._restorers(), self.param_groups, self.state, state_dict, hparams)
+            load_checkpoint(
+                self._restorers(), self.param_groups, self.state, state_dict, hparams or self._whose_hparams
+            )
+            self._stepper.recall(next(iter(state_dict["param_groups"]), {}))
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._stepper.at_rest(self.param_groups, "copying or pickling the optimizer"):
             self._clipping.excluded(self.param_groups)
-            return {**copyable_attributes(self), "_clip": self.clip}
+            return {**copyable_attributes(self), "_clip": self.clip, "_memory": self._memory()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Skip the version of torch.optim.AdamW and its like, which would rewrite the groups and the counts.
-        Optimizer.__setstate__(self, {key: value for key, value in state.items() if key != "_clip"})
+        Optimizer.__setstate__(self, {key: value for key, value in state.items() if key not in ("_clip", "_memory")})
         if "_clip" in state:
             self._stepper, self._clipping = Stepper(), Clipping()
             self._clipping.assign(state["_clip"], self.param_groups)
+            self._stepper.recall(state.get("_memory", {}))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from glob import has_magic
 from operator import is_
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import ConfigError, choose, nearest, under
-from .._numbers import number
+from .._numbers import number, whole_number
 
 CLIP_TYPES = ("norm", "per_param", "value", "adaptive")
 
@@ -26,16 +26,27 @@ class Clip:
             or `adaptive` (each output unit's norm, to `threshold` times the norm of its weights).
         threshold: The limit; 0 turns clipping off.
         exclude: Parameters, or globs on their names, that are neither counted nor scaled.
+        spike_sigma: If set, skip a step whose global norm lies this many standard deviations above the mean.
+        spike_window: How many of the latest norms that mean is taken over. Half as many must be known first.
     """
 
     type: str = "norm"
     threshold: float = 1.0
     exclude: Sequence[Tensor | str] = ()
+    spike_sigma: float | None = None
+    spike_window: int = 128
+
+    @property
+    def is_on(self) -> bool:
+        return self.threshold > 0 or self.spike_sigma is not None
 
     def __post_init__(self) -> None:
         with under("type"):
             object.__setattr__(self, "type", choose("clipping type", self.type, CLIP_TYPES))
         object.__setattr__(self, "threshold", number("threshold", self.threshold))
+        if self.spike_sigma is not None:
+            object.__setattr__(self, "spike_sigma", number("spike_sigma", self.spike_sigma))
+        object.__setattr__(self, "spike_window", whole_number("spike_window", self.spike_window, least=2))
         exclude = (self.exclude,) if isinstance(self.exclude, str | Tensor) else tuple(self.exclude)
         if not all(isinstance(item, str | Tensor) for item in exclude):
             raise ConfigError("expected parameters or globs on their names", ["exclude"])
@@ -73,7 +84,7 @@ class Clipping:
             before, now = set(map(id, self._params)), set(map(id, params))
             heirs = {id(old): new for old, new in zip(self._params, params) if id(new) not in before}
             items = (x if isinstance(x, str) or id(x) in now else heirs.get(id(x)) for x in self.clip.exclude)
-            self.assign(Clip(self.clip.type, self.clip.threshold, [x for x in items if x is not None]), groups)
+            self.assign(replace(self.clip, exclude=[x for x in items if x is not None]), groups)
         return self._excluded
 
 

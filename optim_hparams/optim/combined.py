@@ -40,10 +40,16 @@ class Combined(ClippingOptimizer):
         clip: Applied across all members.
         nonfinite: Likewise.
         fuse: Whether fused members clip inside their kernels, which bypasses their own `step` and its hooks.
+        max_skips: As for a fused optimizer.
     """
 
     def __init__(
-        self, members: Sequence[Optimizer], clip: Clip | float | None = None, nonfinite: str = "auto", fuse: bool = True
+        self,
+        members: Sequence[Optimizer],
+        clip: Clip | float | None = None,
+        nonfinite: str = "auto",
+        fuse: bool = True,
+        max_skips: int | None = None,
     ) -> None:
         for member in members:
             if needs_closure(member):
@@ -58,7 +64,7 @@ class Combined(ClippingOptimizer):
         self._members, self._fuse = list(members), fuse
         self._groups = [group for member in members for group in member.param_groups]
         self._hand_out()
-        self._start(clip, nonfinite)
+        self._start(clip, nonfinite, max_skips)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

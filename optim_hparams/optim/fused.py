@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from .._callers import is_built_inside_zero
 from .._errors import ConfigError, brief, nearest, unknown
 from .._numbers import SHARE, number, plain
 from ..checkpoint.fused import FusedRestorer, Upstream
@@ -25,7 +26,6 @@ from ..step.binding import Binding, Method, outline_of
 from ..step.gather import FusedPart
 from ..step.jobs import Part
 from ..step.naming import placeholder_names, split_named
-from ..step.sharding import is_built_inside_zero
 from .base import ClippingOptimizer
 from .decay import DecayAdvisor
 from .options import ADD_ONS, DEFAULTS, HINTS, OPTIMIZER_WIDE, TorchOptions, read_option
@@ -38,7 +38,17 @@ _CANNOT_HONOUR = {
     "capturable": "the step computes its coefficients on the host, so it cannot be captured in a CUDA graph",
     "differentiable": "the kernels record nothing for autograd",
 }
-_BOOKKEEPING = ("params", "param_names", "lr_mult", "decay_lr", "initial_lr", "max_lr", "min_lr", "rounding_seed")
+_BOOKKEEPING = (
+    "params",
+    "param_names",
+    "lr_mult",
+    "decay_lr",
+    "initial_lr",
+    "max_lr",
+    "min_lr",
+    "rounding_seed",
+    "name",
+)
 
 
 class FusedOptimizer(ClippingOptimizer):
@@ -51,6 +61,7 @@ class FusedOptimizer(ClippingOptimizer):
         defaults: Each group's settings unless it has its own; `lr` is required.
         clip: A `Clip`, or a number for the global norm.
         nonfinite: `skip`, `raise` or `propagate`; `auto` skips when clipping and propagates otherwise.
+        max_skips: If set, raise `TooManySkipsError` after this many skipped steps in a row.
         backend: `cpu`, `triton` or `torch`; `auto` takes the device's kernel, and `torch` where that cannot serve.
         rounding: `nearest`, `stochastic` or `kahan`, for bf16 and fp16 weights.
         state_dtype: `fp32`, `bf16` or `8bit`; `auto` is the parameter's dtype, and fp32 for 16-bit parameters.
@@ -72,7 +83,7 @@ class FusedOptimizer(ClippingOptimizer):
         # A subclass may have a setting of its own under an add-on's name. It then keeps its own meaning.
         self._add_ons = [name for name in ADD_ONS if name not in defaults]
         in_groups = {"maximize": False, **HINTS, **{name: ADD_ONS[name] for name in self._add_ons}}
-        given: dict[str, Any] = {"clip": None, **in_groups, **DEFAULTS}
+        given: dict[str, Any] = {"clip": None, "max_skips": None, **in_groups, **DEFAULTS}
         for name in options.keys() - given.keys():
             raise TypeError(f"{type(self).__name__}: {unknown('argument', name, [*defaults, *given])}")
         given.update(options)
@@ -86,7 +97,7 @@ class FusedOptimizer(ClippingOptimizer):
         defaults = self._normalised({**defaults, **{name: given[name] for name in in_groups}})
         # Skip the version of torch.optim.AdamW and its like, whose checks and keys vary with torch's release.
         Optimizer.__init__(self, params, defaults)
-        self._start(given["clip"], given["nonfinite"])
+        self._start(given["clip"], given["nonfinite"], given["max_skips"])
 
     @property
     def backend(self) -> str:

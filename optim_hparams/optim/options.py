@@ -17,7 +17,7 @@ CHOICES = {
     "nonfinite": ("auto", "skip", "raise", "propagate"),
 }
 DEFAULTS = {name: choices[0] for name, choices in CHOICES.items()}
-OPTIMIZER_WIDE = ("clip", *CHOICES)
+OPTIMIZER_WIDE = ("clip", *CHOICES, "max_skips")
 
 # Settings of each group, like lr, with the values that leave them off.
 ADD_ONS = {"cautious": False, "cautious_decay": False, "ema_decay": None}
@@ -31,6 +31,7 @@ _DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half"
 class Options(TypedDict, total=False):
     clip: Clip | float | None
     nonfinite: str
+    max_skips: int | None
     backend: str
     rounding: str
     state_dtype: str | torch.dtype | None

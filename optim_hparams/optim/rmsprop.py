@@ -25,6 +25,7 @@ from ..rules import Rule, Value, maximum, sqrt
 from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import Options, TorchOptions
+from .sgd import momentum_coefficients, with_momentum
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -35,8 +36,7 @@ def _coefficients(group: Group, step: int) -> Coefficients:
         "lr": group["lr"],
         "alpha": group["alpha"],
         "eps": group["eps"],
-        "momentum": group["momentum"],
-        "has_momentum": group["momentum"] != 0,
+        **momentum_coefficients(group),
         "centered": bool(group["centered"]),
     }
 
@@ -54,19 +54,13 @@ def _variance(grad: Value, state: Any, c: Any) -> Value:
     return maximum(state.square_avg - state.grad_avg * state.grad_avg, 0.0)
 
 
-def _with_momentum(step: Value, state: Any, c: Any) -> Value:
-    if c.has_momentum:
-        step = state.momentum_buffer = c.momentum * state.momentum_buffer + step
-    return step
-
-
 def _direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
-    return c.lr * _with_momentum(grad / (sqrt(_variance(grad, state, c)) + c.eps), state, c)
+    return c.lr * with_momentum(grad / (sqrt(_variance(grad, state, c)) + c.eps), state, c)
 
 
 def _tf_direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
     step = grad / sqrt(_variance(grad, state, c) + c.eps)
-    return _with_momentum(c.lr * step, state, c) if c.lr_in_momentum else c.lr * _with_momentum(step, state, c)
+    return with_momentum(c.lr * step, state, c) if c.lr_in_momentum else c.lr * with_momentum(step, state, c)
 
 
 _STATES = {"square_avg": 0.0, "momentum_buffer": 0.0, "grad_avg": 0.0}

@@ -17,8 +17,9 @@ from torch.optim.optimizer import ParamsT
 from .._errors import ConfigError
 from .._numbers import NOT_NEGATIVE, SHARE
 from ..compiler.decay import DECOUPLED
-from ..rules import Rule, Value
+from ..rules import Rule, Value, where
 from ..rules.rule import Coefficients, Group
+from ..schedules.fields import UNSCHEDULED
 from .fused import FusedOptimizer
 from .options import TorchOptions
 
@@ -26,21 +27,30 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+def momentum_coefficients(group: Group) -> Coefficients:
+    """A schedule may take the momentum to or from 0, which must not need another kernel."""
+    is_on = group["momentum"] != 0
+    has_buffer = is_on or "momentum" in group.get(UNSCHEDULED, ())
+    return {"momentum": group["momentum"], "has_momentum": has_buffer, "momentum_is_on": float(is_on)}
+
+
+def with_momentum(step: Value, state: Any, c: Any, share: Value | float = 1.0) -> Value:
+    """The new buffer. As in torch, the buffer rests while the momentum is 0, and `step` passes as it is."""
+    if not c.has_momentum:
+        return step
+    new = c.momentum * state.momentum_buffer + share * step
+    state.momentum_buffer = where(c.momentum_is_on, new, state.momentum_buffer)
+    return where(c.momentum_is_on, new, step)
+
+
 def coefficients(group: Group, step: int) -> Coefficients:
-    return {
-        "lr": group["lr"],
-        "momentum": group["momentum"],
-        "share": 1.0 if step == 1 else 1 - group["dampening"],
-        "has_momentum": group["momentum"] != 0,
-        "nesterov": bool(group["nesterov"]),
-    }
+    share = 1.0 if step == 1 else 1 - group["dampening"]
+    return {"lr": group["lr"], "share": share, "nesterov": bool(group["nesterov"]), **momentum_coefficients(group)}
 
 
 def direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
-    if c.has_momentum:
-        state.momentum_buffer = c.momentum * state.momentum_buffer + c.share * grad
-        grad = grad + c.momentum * state.momentum_buffer if c.nesterov else state.momentum_buffer
-    return c.lr * grad
+    buffer = with_momentum(grad, state, c, c.share)
+    return c.lr * (grad + c.momentum * buffer if c.nesterov else buffer)
 
 
 class WithMomentum(FusedOptimizer):

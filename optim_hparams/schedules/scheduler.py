@@ -1,9 +1,17 @@
-"""The `LRScheduler` that applies a schedule."""
+"""The `LRScheduler` that applies schedules.
+
+Each group keeps the base value of every scheduled field, and the scheduler sets the field to that times a factor. All
+else follows from this one account: an outside edit moves the base, an added group brings its own, and a checkpoint
+holds the bases in the optimizer and the position in the scheduler.
+"""
 
 from __future__ import annotations
 
+import math
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,19 +19,41 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._callers import is_for_distributed_checkpoint
+from . import fields
+from .plateau import Plateau
+from .position import Position
 from .shapes import Schedule
+from .tracks import Driver, Track, drivers_of
 
 FORMAT_VERSION = 1
 
+_RESUME_TOLERANCE = 1e-6
+_RESIZED_TOLERANCE = 0.02  # shares of the run are rounded to whole steps, whose size has changed
+
+
+@dataclass
+class _Account:
+    """One group's schedules."""
+
+    group: dict[str, Any]
+    labels: Collection[str]
+    drivers: dict[str, Driver]
+    written: dict[str, float]  # what each field held when the scheduler last saw it, so that an edit shows
+
 
 class Scheduler(LRScheduler):
-    """Sets each group's lr to its `initial_lr` times a factor that depends only on the step.
+    """Sets each group's lr to its `initial_lr` times a factor that depends on the step, and so for other fields.
 
     Args:
         optimizer: Any torch optimizer.
-        schedule: From the step to the factor. With None, lr is left to whoever else sets it.
+        schedule: From the step to the factor on every group's lr. With None, lr is left to whoever else sets it.
         clip_schedule: From the step to the factor on the clip threshold, for an optimizer that clips.
         total_steps: The run's length, kept as `max_steps` for the trainer to read.
+        tracks: Schedules of other fields, or of some groups only.
+        labels: For each group, the names that a track's `only` may use.
+        plateaus: Those among the schedules that `observe` feeds.
+        position: Converts between steps, samples and tokens.
     """
 
     def __init__(
@@ -32,47 +62,76 @@ class Scheduler(LRScheduler):
         schedule: Schedule | None = None,
         clip_schedule: Schedule | None = None,
         total_steps: int | None = None,
+        *,
+        tracks: Sequence[Track] = (),
+        labels: Sequence[Collection[str]] = (),
+        plateaus: Sequence[Plateau] = (),
+        position: Position | None = None,
     ) -> None:
         self._schedule, self._clip_schedule = schedule, clip_schedule
         self.max_steps = total_steps  # Accelerate would stop a scheduler that has a `total_steps`
+        self._tracks = [*([Track(schedule)] if schedule else []), *tracks]
+        self._plateaus, self._position = list(plateaus), position or Position()
         self._has_lost_schedule = False  # until the next step, if the loaded run had a schedule and this has none
+        self._loaded_lrs: list[float] | None = None  # from a checkpoint of the optimizer, until they are compared
+        self._has_loaded = False  # until the next step
         if schedule is not None and any(group.get("lr") is None for group in optimizer.param_groups):
             raise ValueError(f"this {type(optimizer).__name__} has no lr for a schedule to scale")
-        if schedule is not None:
-            _detach_default_lr(optimizer)
+        self.optimizer = optimizer
+        self._accounts = [self._open(group, own) for group, own in zip(optimizer.param_groups, labels)]
         super().__init__(optimizer)
         self._watch_optimizer()
 
+    @property
+    def main_lr(self) -> float:
+        """The lr of the first group whose multiplier is nearest to 1, which is the one to log."""
+        groups = self.optimizer.param_groups
+        return float(min(groups, key=lambda group: abs(group.get("lr_mult", 1.0) - 1))["lr"] or 0)
+
+    @property
+    def needs_metric(self) -> bool:
+        """Whether there is a `plateau` schedule for `observe` to feed."""
+        return bool(self._plateaus)
+
     def factor(self, step: int) -> float:
-        """The factor for update number `step`; the first is 0."""
+        """The factor on every group's lr for update number `step`; the first is 0."""
         if step < 0:
             raise ValueError(f"steps count from 0, got {step}")
-        return 1.0 if self._schedule is None else self._schedule(step)
+        return 1.0 if self._schedule is None else self._schedule(self._position.exact(step))
 
     def clip_factor(self, step: int) -> float:
         """The factor on the clip threshold for update number `step`."""
-        return 1.0 if self._clip_schedule is None else self._clip_schedule(step)
+        return 1.0 if self._clip_schedule is None else self._clip_schedule(self._position.exact(step))
 
     def get_lr(self) -> list[float | Tensor]:
-        groups = self.optimizer.param_groups
-        if self._schedule is None and not self._has_lost_schedule:
-            return [group["lr"] for group in groups]
-        for group in groups:
-            if "initial_lr" not in group:
-                group["initial_lr"] = float(group["lr"])
-                _detach_default_lr(self.optimizer)
-        self.base_lrs = [group["initial_lr"] for group in groups]
-        factor = self.factor(self.last_epoch)
-        return [float(base) * factor for base in self.base_lrs]
+        return [group["lr"] for group in self.optimizer.param_groups]
 
     def step(self, epoch: int | None = None) -> None:
-        self._has_lost_schedule = False
-        super().step(epoch)
-        self._apply_clip()
+        self._finish_loading()
+        self._take_in_edits()
+        self._has_lost_schedule = self._has_loaded = False
+        super().step(epoch)  # for its count and its warnings
+        self._apply()
+
+    def observe(self, metric: float | Tensor) -> None:
+        """Feed the `plateau` schedule a validation metric. A drop takes effect at once."""
+        if not self.needs_metric:
+            raise RuntimeError("there is no `plateau` among the schedules, so the metric would have no effect")
+        self._take_in_edits()
+        for plateau in self._plateaus:
+            plateau.observe(float(metric), self._position.exact(self.last_epoch))
+        self._apply()
 
     def state_dict(self) -> dict[str, Any]:
-        """Only the position: the shape comes from the recipe, and the base lr from the optimizer."""
-        return {"format_version": FORMAT_VERSION, "last_epoch": self.last_epoch, "sets_lr": self._schedule is not None}
+        """Only the position: the shapes come from the recipe, and the base values from the optimizer."""
+        sets_lr = any("lr" in account.drivers for account in self._accounts)
+        more: dict[str, Any] = self._position.seen(self.last_epoch)
+        if self._plateaus:
+            more["plateaus"] = [plateau.progress() for plateau in self._plateaus]
+        state = {"format_version": FORMAT_VERSION, "last_epoch": self.last_epoch}
+        if is_for_distributed_checkpoint():  # it takes a tuple as one value, which adds no key
+            return {**state, "sets_lr": (sets_lr, more)}
+        return {**state, "sets_lr": sets_lr, **more}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         version, step = state_dict.get("format_version", FORMAT_VERSION), state_dict.get("last_epoch")
@@ -83,47 +142,121 @@ class Scheduler(LRScheduler):
             )
         if not isinstance(step, int) or step < 0:
             raise ValueError(f"a scheduler's state_dict has a step count under `last_epoch`, but this has {step!r}")
-        self.last_epoch, self._step_count = step, step + 1
-        self._has_lost_schedule = self._schedule is None and bool(state_dict.get("sets_lr"))
+        sets_lr = state_dict.get("sets_lr")
+        sets_lr, more = sets_lr if isinstance(sets_lr, tuple) else (sets_lr, state_dict)
+        self._take_in_edits()
+        self.last_epoch = self._position.resume(step, more)
+        self._step_count, self._is_resized = self.last_epoch + 1, self.last_epoch != step
+        for number, plateau in enumerate(self._plateaus):
+            saved = more.get("plateaus", ())
+            plateau.resume(saved[number]) if number < len(saved) else plateau.__post_init__()
+        self._has_loaded, self._has_lost_schedule = True, bool(sets_lr)
         self._apply()
+        self._finish_loading()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "_tracks" not in state:  # pickled by 0.1.0
+            self._tracks, self._plateaus = [Track(self._schedule)] if self._schedule else [], []
+            self._position, self._loaded_lrs, self._has_loaded, self._accounts = Position(), None, False, []
         self._watch_optimizer()
 
-    def _apply(self) -> None:
-        for group, lr in zip(self.optimizer.param_groups, self.get_lr()):
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(float(lr))
-            else:
-                group["lr"] = lr
-        self._last_lr = self.get_lr()
-        self._apply_clip()
+    def _open(self, group: dict[str, Any], labels: Collection[str]) -> _Account:
+        account = _Account(group, labels, drivers_of(group, labels, self._tracks), {})
+        for field in account.drivers:
+            if fields.base_of(group, field) is None:
+                fields.set_base(group, field, fields.value_of(group, field))
+        if "lr" in account.drivers and isinstance(self.optimizer.defaults.get("lr"), Tensor):
+            # A tensor lr is scheduled in place, which must not reach the default that later groups start from.
+            self.optimizer.defaults["lr"] = self.optimizer.defaults["lr"].clone()
+        return account
 
-    def _apply_clip(self) -> None:
+    def _update_accounts(self) -> list[_Account]:
+        """Follow `param_groups`, and give the accounts that are new."""
+        groups, accounts = self.optimizer.param_groups, self._accounts
+        if len(groups) == len(accounts) and all(group is own.group for group, own in zip(groups, accounts)):
+            return []
+        known = {id(own.group): own for own in accounts}
+        # torch's load_state_dict replaces each dict with a new one over the same list of parameters.
+        labels = {id(own.group["params"]): own.labels for own in accounts}
+        self._accounts = [
+            known.get(id(group)) or self._open(group, labels.get(id(group["params"]), [str(group.get("name"))]))
+            for group in groups
+        ]
+        return [own for own in self._accounts if id(own.group) not in known]
+
+    def _take_in_edits(self) -> None:
+        """Keep in proportion what someone else has written to a scheduled field, as torch's schedulers do."""
+        for account in self._accounts:
+            for field, written in account.written.items():
+                if (value := fields.value_of(account.group, field)) != written:
+                    factor = account.drivers[field].factor(self._position.exact(self.last_epoch))
+                    fields.set_base(account.group, field, value / (factor or 1.0))  # at 0, it can only mean the base
+                    account.written[field] = value
+
+    def _apply(self, accounts: Sequence[_Account] | None = None) -> None:
+        self._update_accounts()
+        step = self._position.exact(self.last_epoch)
+        for account in self._accounts if accounts is None else accounts:
+            group = account.group
+            if self._has_lost_schedule and "lr" not in account.drivers and "initial_lr" in group:
+                fields.set_value(group, "lr", float(group["initial_lr"]))
+            for field, driver in account.drivers.items():
+                if (base := fields.base_of(group, field)) is None:
+                    fields.set_base(group, field, base := fields.value_of(group, field))
+                fields.set_value(group, field, driver.value(base, step))
+                account.written[field] = fields.value_of(group, field)
+        groups = self.optimizer.param_groups
+        self.base_lrs = [group.get("initial_lr", group["lr"]) for group in groups]
+        self._last_lr = [group["lr"].clone() if isinstance(group["lr"], Tensor) else group["lr"] for group in groups]
         if self._clip_schedule is not None:
             self.optimizer.clip_factor = self.clip_factor(self.last_epoch)  # type: ignore[attr-defined]
 
     def _watch_optimizer(self) -> None:
-        if self._schedule is not None:
-            self.optimizer.register_step_pre_hook(_weakly(self._adopt_new_groups))
-        self.optimizer.register_load_state_dict_post_hook(_weakly(self._reapply_if_resumed))
+        if self._tracks:
+            self.optimizer.register_step_pre_hook(_weakly(self._before_step))
+            self.optimizer.register_state_dict_pre_hook(_weakly(self._take_in_edits))
+        self.optimizer.register_load_state_dict_post_hook(_weakly(self._after_optimizer_load))
 
-    def _adopt_new_groups(self) -> None:
-        """A group added since the last `step` follows the schedule from its first update."""
-        if len(self.optimizer.param_groups) != len(self.base_lrs):
-            self._apply()
+    def _before_step(self) -> None:
+        self._finish_loading()
+        if added := self._update_accounts():  # they follow the schedule from their first update
+            self._apply(added)
 
-    def _reapply_if_resumed(self) -> None:
-        """So that it does not matter whether the optimizer or the scheduler is loaded first."""
-        if self.last_epoch > 0 or self._has_lost_schedule:
-            self._apply()
+    def _after_optimizer_load(self) -> None:
+        self._update_accounts()
+        for account in self._accounts:
+            group = account.group
+            bases = group.get(fields.UNSCHEDULED, {})
+            for field in bases.keys() - account.drivers.keys():  # the saved run had a schedule that this one lacks
+                fields.set_value(group, field, bases[field])
+                group[fields.UNSCHEDULED] = {key: base for key, base in bases.items() if key in account.drivers}
+            account.written = {field: fields.value_of(group, field) for field in account.drivers}
+        self._loaded_lrs = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
+        if self._has_loaded:
+            self._finish_loading()
 
+    def _finish_loading(self) -> None:
+        """Once both checkpoints are in, or it is clear that only one will be, go on from this scheduler's position."""
+        if self._loaded_lrs is None:
+            return
+        saved, self._loaded_lrs = self._loaded_lrs, None
+        self._take_in_edits()
+        is_edited = [
+            float(group.get("lr") or 0) for group in self.optimizer.param_groups
+        ] != saved and not self._has_loaded
+        self._apply()
+        tolerance = _RESIZED_TOLERANCE if self._is_resized else _RESUME_TOLERANCE
+        pairs = zip(saved, (float(group.get("lr") or 0) for group in self.optimizer.param_groups))
+        moved = next((pair for pair in pairs if not math.isclose(*pair, rel_tol=tolerance)), None)
+        if moved is not None and not is_edited:
+            cause = "the schedule or the run's length is not the saved run's"
+            if not self._has_loaded:
+                cause = "the optimizer was loaded without the scheduler. Load the scheduler's state_dict too"
+            message = f"the checkpoint was saved at lr {moved[0]:.4g}, but step {self.last_epoch} has {moved[1]:.4g}"
+            warnings.warn(f"{message}: {cause}", stacklevel=3)
 
-def _detach_default_lr(optimizer: Optimizer) -> None:
-    """A tensor lr is scheduled in place, which must not reach the default that later groups start from."""
-    if isinstance(optimizer.defaults.get("lr"), Tensor):
-        optimizer.defaults["lr"] = optimizer.defaults["lr"].clone()
+    _is_resized = False  # whether the last load came from a run with another batch size
 
 
 def _weakly(method: Callable[[], None]) -> Callable[..., None]:

@@ -15,12 +15,18 @@ from .sharding import complete_sums
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
-def apply(jobs: Sequence[Job], decision: Decision) -> None:
+def apply(jobs: Sequence[Job], decision: Decision) -> list[Job]:
+    """It gives the jobs as they were run."""
     # Jobs that run others' code go first, since only they may still fail: unfused optimizers, then matrix calls.
-    for job in sorted((job for job in jobs if job.runs_alone), key=lambda job: job.backend_name != "unfused"):
-        for piece in job.in_pieces():
-            _run_together([piece], decision)
-    _run_together([job for job in jobs if not job.runs_alone], decision)
+    alone = sorted((job for job in jobs if job.runs_alone), key=lambda job: job.backend_name != "unfused")
+    pieces, together = (
+        [piece for job in alone for piece in job.in_pieces()],
+        [job for job in jobs if not job.runs_alone],
+    )
+    for piece in pieces:
+        _run_together([piece], decision)
+    _run_together(together, decision)
+    return pieces + together
 
 
 def _run_together(jobs: Sequence[Job], decision: Decision) -> None:

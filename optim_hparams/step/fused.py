@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.batch import Backend, Batch, Numbers, beside
+from ..backends.batch import Backend, Batch, Numbers, beside, library_of
+from ..backends.choice import TORCH
 from ..backends.runner import LocalSum, run_stages
 from ..compiler.program import GRAD, GRADIENT_SCALE, PARAM, PROCEED, VALUE_LIMIT, Program
 from .adaptive import clip_adaptively
@@ -52,8 +53,12 @@ class FusedJob(Job):
         """Only a count can be taken back afterwards, so a step that creates state waits for the decision."""
         return self.backend.keeps_numbers_on_device and not self.new_state
 
-    def squares(self) -> Numbers:
-        return gradient_squares(self.backend, self.batch) if self._computes else np.zeros((len(self.slots), 2))
+    def squares(self, of: str = GRAD) -> Numbers:
+        if not self._computes:
+            return np.zeros((len(self.slots), 2))
+        if of == GRAD:
+            return gradient_squares(self.backend, self.batch)
+        return gradient_squares(TORCH, self.batch.including({GRAD: self.batch.tensors[of]}))
 
     def clip_adaptively(self, decision: Decision) -> None:
         assert decision.is_clipped is not None
@@ -102,7 +107,10 @@ class FusedJob(Job):
             group = self.settings[self.binding.group_of[self.positions[0]]]
             call = functools.partial(call_on_whole_matrices, self.params[0], group)
             whole_shapes = self.binding.whole_shapes[self.positions]
-            yield from run_stages(self.program, self.backend, self.batch, self._numbers(decision), whole_shapes, call)
+            sums = yield from run_stages(
+                self.program, self.backend, self.batch, self._numbers(decision), whole_shapes, call
+            )
+            self.recorded = library_of(sums[0]).stack(sums, 1) if sums else None
         for position, param in zip(self.positions.tolist(), self.params) if self.new_state else ():
             for key, value in self.new_state.get(position, {}).items():
                 if value is None:

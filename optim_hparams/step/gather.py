@@ -131,13 +131,14 @@ class FusedPart:
         """None if a switch has flipped or a step count is no longer valid, so that the members must be bound again."""
         binding, positions = self.binding, columns.positions
         program = bucket.program
-        if policy.clip == "value":
-            program = compile_program(program.variant._replace(clips_values=True))
+        if policy.clip == "value" or policy.records:
+            program = compile_program(
+                program.variant._replace(clips_values=policy.clip == "value", records=policy.records)
+            )
         numbers = numbers_for(program, binding, positions, self.settings, doubt)
         if numbers is None:
             return None
-        measures = policy.clip or policy.nonfinite != "propagate"
-        passes = [*program.passes, *([gradient_norm_pass(program.variant.grad_dtype)] if measures else [])]
+        passes = [*program.passes, *([gradient_norm_pass(program.variant.grad_dtype)] if policy.measures else [])]
         requested = "torch" if bucket.is_held else binding.method.backend
         with binding.blaming(positions[0]):
             backend = choose_backend(requested, passes, bucket.device, bucket.obstacle)

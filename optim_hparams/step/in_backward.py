@@ -34,6 +34,9 @@ def stepping_in_backward(
     parts: Any = get_parts()  # only now, since a hook may have changed a setting
     policy, used, stepped = get_policy(), Counter[str](), set[int]()
 
+    if stepper.record is not None:
+        stepper.record.begin_step(groups)
+
     def step(part: FusedPart, position: int, param: Tensor) -> None:
         if id(param) in stepped:
             raise RuntimeError(
@@ -79,6 +82,8 @@ def _check(parts: Sequence[Part], policy: Policy, groups: Groups) -> None:
             "adaptive clipping with nonfinite='propagate', or step()",
             ["clip"],
         )
+    if policy.spike_sigma is not None:
+        raise ConfigError("a spike shows only after backward, so it cannot be skipped inside it. Use step()", ["clip"])
     if policy.nonfinite != "propagate":
         raise ConfigError(
             f"{policy.nonfinite} needs all gradients before the first update, which stepping inside backward does not "

@@ -26,6 +26,16 @@ class Policy(NamedTuple):
     nonfinite: str = "propagate"
     loss_scale: Tensor | None = None  # from a GradScaler: what the gradients are still multiplied by
     found_inf: Tensor | None = None  # likewise: not 0 if it wants the step left out
+    spike_sigma: float | None = None
+    spike_window: int = 0
+    max_skips: int | None = None
+    records: bool = False
+    reports_norm: bool = False
+
+    @property
+    def measures(self) -> bool:
+        decides = self.clip is not None or self.nonfinite != "propagate" or self.spike_sigma is not None
+        return decides or self.records or self.reports_norm
 
 
 class Decision(NamedTuple):
@@ -37,6 +47,8 @@ class Decision(NamedTuple):
     is_clipped: np.ndarray | None = None
     grad_norm: Numbers | None = None
     findings: Numbers | None = None  # for the host: see `measure.Findings`
+    norms: Numbers | None = None  # of each gradient
+    spike_limit: float = np.inf
 
 
 class Doubt(NamedTuple):
@@ -56,10 +68,11 @@ class Job(ABC):
     counts: Sequence[Tensor] = ()  # the step counts that `run` raises
     can_skip_on_device = False
     runs_alone = False  # whether it must finish before another job begins
+    recorded: Numbers = None  # after a recorded `run`: each parameter's local sums of squared weights and changes
 
     @abstractmethod
-    def squares(self) -> Numbers:
-        """Two sums for each local gradient: of its squares, and of the same at `OVERFLOW_SCALE`."""
+    def squares(self, of: str = GRAD) -> Numbers:
+        """Two sums for each local gradient, or parameter: of its squares, and of the same at `OVERFLOW_SCALE`."""
 
     @abstractmethod
     def clip_adaptively(self, decision: Decision) -> None:

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from .._errors import ConfigError
 from ..backends.batch import Numbers, beside, library_of, on_host
+from ..compiler.program import PARAM
 from ..compiler.stages import OVERFLOW_SCALE
 from .jobs import Decision, Job, Policy
 from .sharding import FSDP1_HIDES_THE_WHOLE, Shards, any_fsdp1_shard
+from .spikes import NormWindow
 
 _NORM_EPS = 1e-6  # as in torch's clip_grad_norm_
 
@@ -36,16 +38,19 @@ class Findings(NamedTuple):
 class Meter:
     def __init__(self) -> None:
         self._shards = Shards()
+        self.window = NormWindow()
 
     @np.errstate(all="ignore")
     def decide(self, jobs: Sequence[Job], params: Sequence[Tensor], policy: Policy) -> Decision:
-        measures = policy.clip is not None or policy.nonfinite != "propagate"
+        measures, is_watched = policy.measures, policy.spike_sigma is not None or policy.records
         if not measures and policy.loss_scale is None and policy.found_inf is None:
             return Decision(policy)
-        if (policy.clip not in (None, "value") or policy.nonfinite != "propagate") and any_fsdp1_shard(params):
+        if (policy.clip not in (None, "value") or policy.nonfinite != "propagate" or is_watched) and any_fsdp1_shard(
+            params
+        ):
             raise ConfigError(f"norms would be local, since {FSDP1_HIDES_THE_WHOLE}, or the model's clip_grad_norm_")
 
-        on_device = bool(jobs) and policy.nonfinite != "raise" and all(job.can_skip_on_device for job in jobs)
+        on_device = policy.nonfinite != "raise" and not is_watched and all(job.can_skip_on_device for job in jobs)
         squares = self.whole_sums([(job.slots, job.squares()) for job in jobs if measures], params, on_device)
         xp = library_of(squares)
         is_clipped = np.ones(len(squares), bool)
@@ -66,17 +71,28 @@ class Meter:
         proceed = ~scaler_skips
         if policy.nonfinite != "propagate":
             proceed = proceed & xp.isfinite(squares[:, 1].sum())
-        findings = xp.hstack([proceed, scaler_skips, norms[:-1]])
+        limit = self.window.limit(policy)
+        if policy.spike_sigma is not None and proceed:
+            self.window.add(float(grad_norm), policy)
+            proceed = ~(grad_norm > limit)
 
-        may_skip = policy.nonfinite != "propagate" or policy.found_inf is not None
-        decision = Decision(
-            policy, (proceed if xp is torch else bool(proceed)) if may_skip else True, factors, is_clipped,
-            grad_norm if measures else None, findings if may_skip else None,
-        )  # fmt: skip
+        decision = Decision(policy, True, factors, is_clipped, grad_norm if measures else None, None, norms, limit)
+        if policy.nonfinite != "propagate" or policy.found_inf is not None or policy.spike_sigma is not None:
+            findings = xp.hstack([proceed, scaler_skips, norms[:-1]])
+            decision = decision._replace(proceed=proceed if xp is torch else bool(proceed), findings=findings)
         if policy.clip == "adaptive" and decision.proceed is not False:
             for job in jobs:
                 job.clip_adaptively(decision)
         return decision
+
+    @np.errstate(all="ignore")
+    def recorded_norms(self, jobs: Sequence[Job], params: Sequence[Tensor], decision: Decision) -> np.ndarray:
+        """For each slot, the norms of the gradient, the weights and the update. `jobs` have run, unless skipped."""
+        if decision.proceed is False:
+            sums = [(job.slots, on_host(job.squares(PARAM)) * [1, 0]) for job in jobs]
+        else:
+            sums = [(job.slots, job.recorded) for job in jobs if job.recorded is not None]
+        return np.column_stack([on_host(decision.norms), np.sqrt(self.whole_sums(sums, params, on_device=False))])
 
     def whole_sums(
         self, local_sums: Sequence[tuple[np.ndarray, Numbers]], params: Sequence[Tensor], on_device: bool

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import sys
 from collections import defaultdict
@@ -40,18 +39,6 @@ def is_fsdp1_shard(param: Tensor) -> bool:
 def any_fsdp1_shard(params: Iterable[Tensor]) -> bool:
     """With `use_orig_params`, FSDP1 turns parameters into shards in place, at any time."""
     return is_distributed() and any(not {"_is_flat_param", "_fsdp_flattened"}.isdisjoint(vars(p)) for p in params)
-
-
-def is_called_from(package: str) -> bool:
-    """For callers that leave no other trace, such as a ZeroRedundancyOptimizer that builds its shard."""
-    frame = inspect.currentframe() if package in sys.modules else None
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith(package):
-        frame = frame.f_back
-    return frame is not None
-
-
-def is_built_inside_zero() -> bool:
-    return is_called_from("torch.distributed.optim.zero_redundancy_optimizer")
 
 
 def placed_like(tensor: Any, param: Any) -> Any:

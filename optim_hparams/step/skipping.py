@@ -19,9 +19,15 @@ from .jobs import Decision, Doubt, Groups, Job, Policy
 from .measure import Findings
 from .naming import describe_param
 
+_MOST_BLAMED = 3
+
 
 class NonFiniteGradientError(FloatingPointError, RuntimeError):
     """A gradient holds NaN or inf, and the optimizer has `nonfinite="raise"`. Nothing was changed."""
+
+
+class TooManySkipsError(RuntimeError):
+    """`max_skips` steps in a row were skipped. The weights are those of the last step that went ahead."""
 
 
 class Readback:
@@ -49,12 +55,18 @@ class Verdict:
 
     def __init__(self, decision: Decision, params: Sequence[Tensor]) -> None:
         self.readback, self.proceed, self._params = Readback(decision.findings), decision.proceed, params
+        self.max_skips = decision.policy.max_skips
+        self._grad_norm, self._spike_limit = decision.grad_norm, decision.spike_limit
         self.counts: list[Tensor] = []  # that were raised meanwhile
 
     @functools.cached_property
     def findings(self) -> Findings:
         """It waits for the measurement, though not for the update."""
         return Findings.read(self.readback.wait())
+
+    @property
+    def is_spike(self) -> bool:
+        return self._spike_limit < np.inf and self._spike_limit < self._grad_norm < np.inf
 
     def is_known(self) -> bool:
         return isinstance(self.proceed, bool) or self.readback.is_ready()
@@ -64,6 +76,11 @@ class Verdict:
         if self.findings.proceed or self.findings.scaler_skips:
             return None
         culprits = np.flatnonzero(~np.isfinite(self.findings.norms))
+        if self.is_spike:
+            largest = np.argsort(-self.findings.norms)[:_MOST_BLAMED]
+            named = (f"{describe_param(groups, self._params[n])} ({self.findings.norms[n]:.4g})" for n in largest)
+            figures = f"the gradient norm {self._grad_norm:.4g} is a spike above the limit of {self._spike_limit:.4g}"
+            return f"{figures}. The largest parts are those of {', '.join(named)}"
         if len(culprits) == 0:
             return "a gradient on another rank is not finite"
         others = f" (and {len(culprits) - 1} more)" if len(culprits) > 1 else ""
@@ -75,6 +92,7 @@ class Skips:
 
     def __init__(self) -> None:
         self._open: deque[Verdict] = deque()
+        self.in_a_row = 0
 
     def catch_up(self, groups: Groups) -> Doubt | None:
         """Before a step. It waits at most for the step before the previous one."""
@@ -98,7 +116,7 @@ class Skips:
         if decision.findings is None:
             return None
         verdict = Verdict(decision, params)
-        if policy.nonfinite == "raise" and (problem := verdict.problem(groups)):
+        if policy.nonfinite == "raise" and not verdict.is_spike and (problem := verdict.problem(groups)):
             raise NonFiniteGradientError(problem)
         return verdict
 
@@ -119,10 +137,13 @@ class Skips:
             verdict = self._open.popleft()
             if not verdict.findings.proceed and verdict.counts:
                 torch._foreach_sub_(verdict.counts, 1)
+            self.in_a_row = 0 if verdict.findings.proceed else self.in_a_row + (problem is not None)
             if problem is not None:
                 total = skipped_steps(groups) + 1
                 for group in groups:
                     group["skipped_steps"] = total
+                if verdict.max_skips is not None and self.in_a_row >= verdict.max_skips:
+                    raise TooManySkipsError(f"{self.in_a_row} steps in a row were skipped. In the last, {problem}")
                 warnings.warn(f"skipped a step: {problem}", RuntimeWarning, stacklevel=2)
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -14,6 +15,7 @@ from ..backends.batch import Numbers
 from .apply import apply, uninterrupted
 from .jobs import Groups, Job, Part, Policy
 from .measure import Meter
+from .record import Record
 from .skipping import Skips
 
 
@@ -24,6 +26,7 @@ class Stepper:
         lock: Held during a step, so that threads take turns.
         grad_norm: The last step's global norm before clipping, if that step measured it.
         backends: How many tensors each back end took in the last step.
+        record: Where steps are recorded, inside `recording()`.
     """
 
     def __init__(self) -> None:
@@ -31,7 +34,8 @@ class Stepper:
         self.skips = Skips()
         self.grad_norm: Numbers | None = None
         self.backends: Counter[str] = Counter()
-        self._meter = Meter()
+        self.meter = Meter()
+        self.record: Record | None = None
         self._why_busy: str | None = None
 
     @torch.no_grad()
@@ -53,17 +57,31 @@ class Stepper:
                 params += part.params
 
             # 2. Measure norms, and decide to clip or to skip.
-            decision = self._meter.decide(jobs, params, policy)
+            decision = self.meter.decide(jobs, params, policy)
             self.grad_norm = decision.grad_norm
             verdict = self.skips.verdict_on(decision, params, groups, policy)
 
             # 3. Apply the update, and count the step.
             with uninterrupted():
-                if decision.proceed is not False:
-                    apply(jobs, decision)
-                self.skips.remember(verdict, jobs if decision.proceed is not False else [])
+                ran = [] if decision.proceed is False else apply(jobs, decision)
+                self.skips.remember(verdict, ran)
                 self.backends = sum((Counter({job.backend_name: len(job.slots)}) for job in jobs), Counter())
             self.skips.report_known(groups)
+
+            if self.record is not None and policy.records:
+                slots = [slot for job in jobs for slot in job.slots.tolist()]
+                norms = self.meter.recorded_norms(ran or jobs, params, decision)[slots]
+                grad_norm = None if self._why_busy else float(decision.grad_norm)  # inside backward, it is a part's
+                self.record.add([params[slot] for slot in slots], norms, grad_norm, groups)
+
+    def memory(self, policy: Policy) -> dict[str, Any]:
+        """What a checkpoint must hold for the skipping to go on as it would have."""
+        window = {"norm_window": list(self.meter.window.norms)} if policy.spike_sigma is not None else {}
+        return window | ({"skips_in_a_row": self.skips.in_a_row} if policy.max_skips is not None else {})
+
+    def recall(self, memory: Mapping[str, Any]) -> None:
+        self.meter.window.norms = list(memory.get("norm_window", ()))
+        self.skips.in_a_row = memory.get("skips_in_a_row", 0)
 
     @contextmanager
     def at_rest(self, groups: Groups, action: str | None = None) -> Iterator[None]:

@@ -39,19 +39,10 @@ class UnfusedPart(Job):
         self.slots = np.array(self._stepped, int) + first_slot
         return [self] if self._stepped else []
 
-    def squares(self) -> np.ndarray:
-        alike: dict[object, dict[int, Tensor]] = defaultdict(dict)
-        for index, position in enumerate(self._stepped):
-            grad = conformed(self._grads[position], self.params[position])
-            if has_values(grad):
-                alike[grad.device, grad.dtype, grad.layout][index] = grad
-        squares = np.zeros((len(self._stepped), 2))
-        for by_index in alike.values():
-            grads = list(by_index.values())
-            shapes = np.array([(1, 1, grad.numel()) for grad in grads])
-            batch = Batch(grads[0].device, {GRAD: grads}, shapes, {}, one_at_a_time=grads[0].is_sparse)
-            squares[list(by_index)] = gradient_squares(TORCH, batch)
-        return squares
+    def squares(self, of: str = GRAD) -> np.ndarray:
+        params = [self.params[position] for position in self._stepped]
+        grads = (self._grads[position] for position in self._stepped)
+        return _squares(list(map(conformed, grads, params)) if of == GRAD else list(map(local, params)))
 
     def clip_adaptively(self, decision: Decision) -> None:
         assert decision.is_clipped is not None
@@ -62,6 +53,8 @@ class UnfusedPart(Job):
         for position, slot in zip(self._stepped, self.slots.tolist()):
             self._grads[position] = _clipped(self._grads[position], self.params[position], decision, slot)
         originals = {position: self.params[position].grad for position in self._grads}
+        # Another library's step does not tell what it changed, so recording takes a copy of the weights.
+        before = [local(self.params[position]).clone() for position in self._stepped if decision.policy.records]
         try:
             for position, grad in self._grads.items():
                 self.params[position].grad = grad
@@ -69,7 +62,24 @@ class UnfusedPart(Job):
         finally:
             for position, grad in originals.items():
                 self.params[position].grad = grad
+        if before:
+            weights = _squares(before)[:, 0]
+            changes = [old.sub_(local(self.params[position])) for old, position in zip(before, self._stepped)]
+            self.recorded = np.stack([weights, _squares(changes)[:, 0]], 1)
         yield from ()
+
+
+def _squares(tensors: list[Tensor]) -> np.ndarray:
+    alike: dict[object, list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        if has_values(tensor):
+            alike[tensor.device, tensor.dtype, tensor.layout].append(index)
+    squares = np.zeros((len(tensors), 2))
+    for indices in alike.values():
+        own = [tensors[index] for index in indices]
+        shapes = np.array([(1, 1, tensor.numel()) for tensor in own])
+        squares[indices] = gradient_squares(TORCH, Batch(own[0].device, {GRAD: own}, shapes, {}, own[0].is_sparse))
+    return squares
 
 
 def _clipped(grad: Tensor | None, param: Tensor, decision: Decision, slot: int) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import json
 import math
@@ -55,12 +56,21 @@ def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
 
 
 def save_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
+    # torch.save would turn a full disk or Ctrl-C into an error of its own about the archive.
+    torch.save(checkpoint, archive := io.BytesIO())
     with atomic_write(folder / CHECKPOINT) as stream:
-        torch.save(checkpoint, stream)
+        stream.write(archive.getbuffer())
+
+
+def remove_partial_files(folder: Path) -> None:
+    """What a run that was killed while saving has left."""
+    for path in folder.glob(".*.partial"):
+        path.unlink(missing_ok=True)
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any]:
     try:
         return torch.load(folder / CHECKPOINT, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive or pickle can raise anything
-        raise ConfigError(f"cannot resume from {folder / CHECKPOINT}: {str(error).splitlines()[0]}") from None
+        cause = str(error).partition("\n")[0] or "the file is empty or cut short"
+        raise ConfigError(f"cannot resume from {folder / CHECKPOINT}: {cause}") from None

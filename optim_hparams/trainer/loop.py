@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,9 +16,11 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from .._errors import ConfigError
+from ..optim import recording
 from ..optim.base import ClippingOptimizer
 from ..optim.combined import needs_closure
 from ..recipe import Recipe
+from ..step.record import Record
 from . import folder as files
 from .processes import World
 from .settings import Settings
@@ -39,7 +43,8 @@ class Trainer:
         recipe.max_duration = recipe.max_duration or DEFAULT_DURATION
         self.optimizer, self.scheduler = recipe.build(self.model, **sizes)
         self.total_steps = self.scheduler.max_steps or 0
-        self.history: dict[str, list[float]] = {"loss": [], "lr": []}
+        self.history: dict[str, Any] = {"loss": [], "lr": []}
+        self._order: tuple[int, Tensor] | None = None  # of the data, in one epoch
 
     def resume(self, folder: Path) -> None:
         checkpoint = files.load_checkpoint(folder)
@@ -49,7 +54,7 @@ class Trainer:
             self.optimizer.load_state_dict(**self._load_arguments(checkpoint["optimizer"], configured))
             self.scheduler.load_state_dict(checkpoint["scheduler"])
             self.history = checkpoint["history"]
-        except (KeyError, RuntimeError, ValueError) as error:
+        except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise ConfigError(f"the checkpoint in {folder} does not fit this run: {error}") from None
 
     def _load_arguments(self, saved: dict[str, Any], configured: list[dict[str, Any]]) -> dict[str, Any]:
@@ -85,8 +90,10 @@ class Trainer:
     def _step(self, model: nn.Module, step: int) -> None:
         epoch, position = divmod(step, self.steps_per_epoch)
         size, world = self.settings.batch_size, self.world
-        shuffle = torch.Generator().manual_seed(hash((self.settings.seed, epoch)))
-        order = torch.randperm(len(self.task.train_data), generator=shuffle)
+        if self._order is None or self._order[0] != epoch:
+            shuffle = torch.Generator().manual_seed(hash((self.settings.seed, epoch)))
+            self._order = epoch, torch.randperm(len(self.task.train_data), generator=shuffle)
+        order = self._order[1]
         inputs, targets = self._batch(
             self.task.train_data, order[position * size :][world.rank : size : world.size].tolist()
         )
@@ -103,9 +110,27 @@ class Trainer:
             loss: Any = self.optimizer.step(closure)
         else:  # some classes ignore a closure
             loss = closure()
-            self.optimizer.step()
+            with recording(self.optimizer) as record:
+                self.optimizer.step()
+            self._note(record)
         self.history["loss"].append(world.mean(loss.detach()))
         self.scheduler.step()
+        if self.scheduler.needs_metric and (step + 1) % self.steps_per_epoch == 0:
+            epoch_loss = statistics.fmean(self.history["loss"][-self.steps_per_epoch :])
+            self.scheduler.observe(self._evaluate().get("held_out_loss", epoch_loss))
+            self.model.train()
+
+    def _note(self, record: Record) -> None:
+        """Keep the record's summary, and the gradient norm of each module that owns parameters."""
+        layers: dict[str, float] = {}
+        for name, norms in record.items():
+            layer = name.rpartition(".")[0] or name
+            layers[layer] = math.hypot(layers.get(layer, 0.0), norms.grad_norm)
+        steps = len(self.history.setdefault("figures", {}).get("grad_norm", ()))
+        for key, new in (("figures", record.flat()), ("layers", layers)):
+            series = self.history.setdefault(key, {})
+            for name in dict.fromkeys([*series, *new]):
+                series.setdefault(name, [0.0] * steps).append(new.get(name, 0.0))
 
     def _batch(self, data: Any, indices: Iterable[int]) -> list[Any]:
         parts = default_collate([data[index] for index in indices])

@@ -23,8 +23,9 @@ class Settings:
     _places: dict[str, Place | None] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
-    def read(cls, file: View, flags: argparse.Namespace) -> Settings:
-        settings = cls()
+    def read(cls, file: View, flags: argparse.Namespace, recorded: Settings | None = None) -> Settings:
+        """Flags beat the file, and the file beats what a resumed run has `recorded`."""
+        settings = dataclasses.replace(recorded or cls(), _places={})
         for name, kind, least in (("task", str, None), ("batch_size", int, 1), ("seed", int, 0)):
             if (flag := getattr(flags, name, None)) is not None:
                 setattr(settings, name, flag)
@@ -35,7 +36,7 @@ class Settings:
             if least is not None and not least <= getattr(settings, name) < 2**31:
                 raise ConfigError(f"must be from {least} to 2**31 - 1", [name], settings._places[name])
         given = {key: node.plain("task_args", key) for key, node in file.settings("task_args").items()}
-        settings.task_args = _typed({**given, **dict(getattr(flags, "task_arg", None) or ())})
+        settings.task_args = _typed({**(given or settings.task_args), **dict(getattr(flags, "task_arg", None) or ())})
         return settings
 
     def to_dict(self) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any
 from ..._errors import ConfigError, choose, fold, under
 from ..catalog import Catalog
 from ..node import Node
-from . import class_path, composer, deepspeed, llm_foundry, native, super_gradients
+from ..unread import unread_keys
+from . import class_path, composer, deepspeed, llm_foundry, native, super_gradients, timm, torchtitan, transformers
 from .view import View
 
 _READERS: dict[str, Any] = {
@@ -16,7 +17,12 @@ _READERS: dict[str, Any] = {
     "super-gradients": super_gradients,
     "hydra": class_path,
     "deepspeed": deepspeed,
+    "transformers": transformers,
+    "torchtitan": torchtitan,
+    "timm": timm,
 }
+# A file that another reader recognises too is that one's, as it was before these existed.
+_YIELDING = ("transformers", "timm")
 _SAME_READER = {"torchtune": "hydra", "lightning-cli": "hydra"}
 DIALECTS = ("native", *_READERS, *_SAME_READER)
 
@@ -28,6 +34,7 @@ def recognise(view: View, dialect: str | None) -> str:
         with under("dialect"):
             return choose("dialect", dialect, DIALECTS)
     found = [name for name, reader in _READERS.items() if reader.detect(view)]
+    found = ["torchtitan"] if "torchtitan" in found else [name for name in found if name not in _YIELDING] or found
     if len(found) > 1:
         raise view.node.error(f"the file could be in the dialect {' or '.join(found)}: settle it with --dialect")
     return found[0] if found else "native"
@@ -68,4 +75,25 @@ def optimizer_blocks(view: View) -> list[str]:
 def missing_optimizer(view: View) -> ConfigError:
     if blocks := optimizer_blocks(view):
         return view.node.error(f"there is no `optimizer` at the top: pick a block with --section {' or '.join(blocks)}")
+    if settings := unread_keys(view.node, view.read_paths):
+        return view.node.error(
+            f"the file sets {', '.join(settings[:8])}, but in no form that is recognised here. Write them in a recipe "
+            "of our own, which `optim-hparams template adamw` starts, or name the file's tool with --dialect"
+        )
     return view.node.error("there is no `optimizer` section: add one, such as `optimizer: adamw`, or pass --optimizer")
+
+
+def check_names_optimizer(sections: Node, catalog: Catalog) -> None:
+    """A block of another tool's settings would otherwise be taken for unknown optimizers."""
+    block = sections.children["optimizer"]
+    keys = list(block.children)
+    if block.problem or any(catalog.key("optimizer", key) for key in keys):
+        return
+    if "params" in keys:
+        raise block.error("DeepSpeed's block names its optimizer under `type`, and this has none", "optimizer")
+    if len(keys) > 1 or unread_keys(block, ()) == keys != []:
+        raise block.error(
+            f"the block holds {', '.join(keys[:6])}, and names no optimizer in a form that is recognised here. "
+            "Write it as `optimizer: {adamw: {lr: ...}}`; `optim-hparams template adamw` lists the fields",
+            "optimizer",
+        )

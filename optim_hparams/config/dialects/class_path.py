@@ -13,10 +13,6 @@ CLASS_KEYS = ("_target_", "_component_", "class_path")
 
 _PLACES = (("optimizer",), ("model", "optimizer"), ("model", "init_args", "optimizer"))
 _BOOKKEEPING = ("_partial_", "_convert_", "_recursive_")
-_LEFT_BEHIND = (
-    "lr_scheduler", "model.scheduler", "model.lr_scheduler", "model.init_args.scheduler",
-    "model.init_args.lr_scheduler", "optimizer_in_bwd", "max_grad_norm", "grad_clip", "gradient_clip_val",
-)  # fmt: skip
 # Packages whose classes behave as the registry's entries of the same name do.
 _KNOWN_PACKAGES = ("", "torch", "torch_optimizer", "optim_hparams", "composer", "llmfoundry")
 
@@ -46,8 +42,12 @@ def read(view: View) -> dict[str, Any]:
         raise view.node.error(f"there are several optimizers: pick --section {' or '.join(map('.'.join, blocks))}")
     if not blocks:
         raise view.node.error(f"no optimizer block has any of {', '.join(CLASS_KEYS)}")
-    view.note_if_set(*_LEFT_BEHIND)
-    clip = norm_clip(view.get("clip_grad_norm"))
+    view.note_if_set("optimizer_in_bwd")
+    clip = norm_clip(view.get("clip_grad_norm", "max_norm") or view.get("clip_grad_norm"))
+    view.not_carried.extend(
+        ["clip_grad_norm.norm_type"]
+        * (view.read(str | float, "clip_grad_norm", "norm_type", default=2) not in (2, "2", "2.0"))
+    )
     if clip is None:
         kind = view.get("trainer", "gradient_clip_algorithm") or "norm"
         clip = norm_clip(view.get("trainer", "gradient_clip_val"), kind)

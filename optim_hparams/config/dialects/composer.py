@@ -12,7 +12,7 @@ from .view import View, norm_clip, take
 
 Named = list[tuple[str, Node]]
 
-_TIME_FIELDS = ("tmax", "t0", "stepsize", "milestones", "decayperiod")
+_TIME_FIELDS = ("tmax", "t0", "stepsize", "milestones", "decayperiod", "tscale", "tcooldown")
 _ALGORITHMS_LEFT_BEHIND = ("sam", "swa", "ema", "layer_freezing")
 
 
@@ -21,7 +21,8 @@ def detect(view: View) -> bool:
         return True
     optimizer = view.node.find("optimizer")
     is_keyed_by_name = optimizer is not None and any(view.catalog.key("optimizer", key) for key in optimizer.children)
-    has_clipping = view.has("grad_clip_norm") or "gradient_clipping" in dict(_named(view.node.find("algorithms")))
+    algorithms = dict(_named(view.node.find("algorithms")))
+    has_clipping = view.has("grad_clip_norm") or "gradient_clipping" in algorithms or "agc" in algorithms
     return is_keyed_by_name and (has_clipping or view.has("schedulers"))
 
 
@@ -62,16 +63,24 @@ def read_shared(view: View, schedules: Named) -> dict[str, Any]:
     duration = view.get("max_duration")
     if duration is not None and re.fullmatch(r"\d+", str(duration.value)):  # Composer reads a bare number as epochs
         duration = duration.holding(f"{duration.value}ep")
+    if len(schedules) > 1:
+        view.not_carried.append("schedulers multiply here, while in Composer the last one alone sets the lr")
+    clip = _clip(view)
+    if clip is not None and fold(clip.children["type"].value) == "adaptive":
+        view.not_carried.append("adaptive clipping counts a weight norm as at least 1e-3 here, and Composer's does not")
     native = [_schedule(name, settings, ratio) for name, settings in schedules]
     return {
-        "clip": _clip(view),
+        "clip": clip,
         "scheduler": native[0] if len(native) == 1 else native or None,
-        "max_duration": duration and _scaled(duration, ratio),
+        "max_duration": duration and _scaled(duration, ratio, whole_epochs=True),
     }
 
 
 def _clip(view: View) -> Node | None:
     algorithms = view.node.find("algorithms")
+    if "agc" in dict(_named(algorithms)) and "gradient_clipping" not in dict(_named(algorithms)):
+        node = dict(_named(view.get("algorithms")))["agc"]
+        return norm_clip(node.find("clipping_threshold") or node.holding(0.01), "adaptive")
     if algorithms is None or "gradientclipping" not in (fold(name) for name, _ in _named(algorithms)):
         return norm_clip(view.get("grad_clip_norm"))
     algorithms.check("algorithms")
@@ -96,12 +105,14 @@ def _schedule(name: str, node: Node, ratio: float) -> Node:
     scaled = (*_TIME_FIELDS, "twarmup") if switch and switch.read(bool, name, "scale_warmup") else _TIME_FIELDS
     if fold(name) == "constantwithwarmup":
         take(settings, "t_max")  # it has no effect there
+    if fold(name) == "cosinewarmrestart" and (growth := node.find("t_mult")) and growth.read(float, name, "t_mult") % 1:
+        settings["whole_steps"] = node.holding(True)
     if fold(name) == "exponential" and ratio != 1 and node.find("decay_period") is None:
         settings["decay_period"] = node.holding("1ep")
     return node.holding({name: {key: _scaled(v, ratio) if fold(key) in scaled else v for key, v in settings.items()}})
 
 
-def _scaled(time: Node, ratio: float) -> Node:
+def _scaled(time: Node, ratio: float, whole_epochs: bool = False) -> Node:
     """A share of the run needs no scaling, since the run is scaled."""
     if isinstance(time.value, list) and not time.problem:
         return time.holding([_scaled(item, ratio) for item in time.value])
@@ -111,5 +122,6 @@ def _scaled(time: Node, ratio: float) -> Node:
     if ratio == 1 or match is None or time.problem:
         return time
     amount = Decimal(match[1]) * Decimal(repr(ratio))
-    # Composer rounds down to whole units, but turns epochs into steps first.
-    return time.holding(f"{amount.normalize():f}ep" if match[2] == "ep" else f"{int(amount)}{match[2] or 'ba'}")
+    # Composer rounds down to whole units, but in a schedule it turns epochs into steps first.
+    is_exact = match[2] == "ep" and not whole_epochs
+    return time.holding(f"{amount.normalize():f}ep" if is_exact else f"{int(amount)}{match[2] or 'ba'}")

@@ -20,7 +20,29 @@ def detect(view: View) -> bool:
 
 def read(view: View) -> dict[str, Any]:
     clip = norm_clip(_unless_auto(view.get("gradient_clipping")))
+    if _has_settings_beside_type(view):
+        return {"optimizer": _mmengine_optimizer(view), "clip": clip, "scheduler": view.native_schedule()}
+    if not view.has("gradient_clipping") and not view.has("clip"):
+        view.not_carried.append(
+            "gradient_clipping is absent, so nothing is clipped here. DeepSpeed then clips at 1.0 since its 0.19.3"
+        )
     return {"optimizer": _optimizer(view), "clip": clip, "scheduler": view.native_schedule()}
+
+
+def _has_settings_beside_type(view: View) -> bool:
+    """mmengine's and RT-DETR's files name a class of torch's under `type` too."""
+    params = view.node.find("optimizer", "params")
+    return view.has("optimizer", "lr") and (params is None or not isinstance(params.value, dict))
+
+
+def _mmengine_optimizer(view: View) -> Node:
+    block = view.settings("optimizer")
+    named_at = take(block, "type") or view.node
+    name = named_at.read(str, "optimizer", "type")
+    key = view.catalog.key("optimizer", name)
+    fields = set(map(fold, view.catalog.defaults(key) if key else block))
+    view.not_carried.extend(f"optimizer.{other}" for other in block if fold(other) not in fields)
+    return view.optimizer(name, named_at, {field: node for field, node in block.items() if fold(field) in fields})
 
 
 def _unless_auto(node: Any) -> Any:

@@ -8,6 +8,8 @@ from ..node import Node
 from . import composer
 from .view import View, take
 
+_FIRST_NAME = {"first_name_only": True}  # it sees a tied weight only under the name that it was first given
+
 
 def detect(view: View) -> bool:
     return view.has("optimizer", "name") or view.has("parameters", "optimizer", "name")
@@ -53,9 +55,9 @@ def _rules(frozen: Node | None, groups: Node | None) -> dict[str, Node]:
         regex = pattern.read(str, "optimizer", "param_groups", number)
         # There the first match wins, while all of our rules apply; so each leaves out the earlier ones' matches.
         exclusive = f"^(?!.*(?:{'|'.join(earlier)})).*(?:{regex})" if earlier else regex
-        rules[f"group_{number}"] = group.holding({"regex": pattern.holding(exclusive), **settings})
+        rules[f"group_{number}"] = group.holding({"regex": pattern.holding(exclusive), **_FIRST_NAME, **settings})
         earlier.append(regex)
     for number, regex in enumerate(frozen.read(list[str], "optimizer", "disable_grad") if frozen else ()):
         assert frozen is not None
-        rules[f"disable_grad_{number}"] = frozen.holding({"regex": regex, "freeze": True})
+        rules[f"disable_grad_{number}"] = frozen.holding({"regex": regex, **_FIRST_NAME, "freeze": True})
     return rules

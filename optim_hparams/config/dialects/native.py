@@ -11,6 +11,8 @@ _NEAR_MISS = 0.83  # one wrong letter in `kernel`, but not `min_duration` for `m
 
 def read(view: View) -> dict[str, Node]:
     sections = {name: node for name in SECTIONS if (node := view.child(name)) is not None}
+    for name in sections:
+        view.mark_read(name)
     absent = [name for name in (*SECTIONS, "inherits") if name not in sections]
     for key, node in view.node.children.items():
         if meant := _misspelt(key, absent):
@@ -22,7 +24,7 @@ def read(view: View) -> dict[str, Node]:
 
 def _misspelt(key: str, names: list[str]) -> str | None:
     folded = fold(key)
-    if not 3 <= len(folded) <= 16:
+    if not 3 <= len(folded) <= 16 or folded == "lrscheduler":  # no typo, but another tool's key
         return None
     swapped = (name for name in names if sorted(fold(name)) == sorted(folded) or folded == f"{name}ping")
     return next(swapped, None) or nearest(key, names, _NEAR_MISS)
@@ -37,8 +39,8 @@ def _refuse_stray_fields(view: View, optimizer: Node) -> None:
     else:
         return
     if isinstance(name, str) and view.catalog.key("optimizer", name):
-        for field in view.catalog.defaults(name):
+        for field in view.catalog.positional_fields(name):
             if (stray := view.node.find(field)) is not None:
                 problem = f"this belongs under the optimizer's name: `optimizer: {{{name}: {{{field}: ...}}}}`"
                 raise stray.error(problem, field)
-        view.not_carried.extend(filter(None, [view.node.key_for("learning_rate")]))
+        view.note_if_set(*view.catalog.defaults(name))

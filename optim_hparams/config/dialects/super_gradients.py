@@ -57,8 +57,8 @@ def read(outer: View) -> dict[str, Any]:
         view.not_carried.append("its Lamb's own clipping and trust ratio (this lamb is torch-optimizer's)")
 
     take(settings, "lr")  # initial_lr replaces it there too
-    settings["lr"], rules = _learning_rates(outer.get("lr") or view.get("initial_lr"), view)
-    groups = {"no_decay": ["bias", "norm"] if is_split else [], "rules": rules}
+    settings["lr"], rules = _learning_rates(outer.get("lr") or view.get("initial_lr"), view.node)
+    groups = {"no_decay": ["super_gradients"] if is_split else [], "rules": rules}
     return {
         "optimizer": view.optimizer(name, view.get("optimizer") or view.node, with_defaults(settings, defaults)),
         "param_groups": groups if is_split or rules else None,
@@ -66,10 +66,10 @@ def read(outer: View) -> dict[str, Any]:
     }
 
 
-def _learning_rates(node: Node | None, view: View) -> tuple[Node, dict[str, Node]]:
+def _learning_rates(node: Node | None, file: Node) -> tuple[Node, dict[str, Node]]:
     """The base lr, and a rule for each prefix with its own. The first prefix that fits a name wins."""
     if node is None:
-        return view.node.holding("").left_open("the file has no initial_lr: it is a template for other files"), {}
+        return file.holding("").left_open("the file has no initial_lr: it is a template for other files"), {}
     if node.problem or not isinstance(node.value, dict):
         return node, {}
     rates = {prefix: rate for prefix, rate in node.children.items() if fold(prefix) != "default"}

@@ -10,8 +10,8 @@ from ..._errors import fold
 from ..catalog import Catalog
 from ..interpolation import Resolver
 from ..node import Node
+from ..unread import is_off
 
-_OFF: tuple[Any, ...] = (None, [], False, "false", "no", "0")
 _NO_THRESHOLD = re.compile(r"-\d*\.?\d+\.?|0(\.0*)?|\.?inf", re.IGNORECASE)
 
 
@@ -21,7 +21,14 @@ class View:
     path: tuple[str, ...]
     resolver: Resolver
     catalog: Catalog
-    not_carried: list[str] = field(default_factory=list)  # shared by all views of a file
+    lr_override: float | None = None
+    # Both are shared by all views of a file.
+    not_carried: list[str] = field(default_factory=list)
+    read_paths: set[tuple[str, ...]] = field(default_factory=set)  # folded
+
+    def mark_read(self, *path: str) -> None:
+        """Whatever concerns optimisation and is not marked ends up in the warning."""
+        self.read_paths.add(tuple(map(fold, (*self.path, *path))))
 
     def has(self, *path: str) -> bool:
         """It never raises, so it may look at parts of the file that are not ours."""
@@ -52,6 +59,7 @@ class View:
         return inner.inside(*path[1:])
 
     def whole(self) -> Node:
+        self.mark_read()
         return self.resolver.resolve(self.node, self.path)
 
     def get(self, *path: str) -> Node | None:
@@ -75,26 +83,31 @@ class View:
         """List settings about optimisation that a recipe has no place for, unless they are off."""
         for dotted in dotted_paths:
             node = self.node.find(*dotted.split("."))
-            if node is not None and (node.value.lower() if isinstance(node.value, str) else node.value) not in _OFF:
+            if node is not None and not is_off(dotted, node):
                 self.not_carried.append(".".join((*self.path, dotted)))
+                self.mark_read(*dotted.split("."))
 
     def native_schedule(self) -> Node | None:
-        """A `scheduler` in our own form. Another tool's is noted as left behind."""
+        """A `scheduler` in our own form. Another tool's stays unread."""
         node = self.node.find("scheduler")
         first = node.value[0] if node and node.value and isinstance(node.value, list) else node
         names = [] if first is None else [first.value] if isinstance(first.value, str) else list(first.children)
         if len(names) == 1 and self.catalog.key("scheduler", names[0]):
             return self.get("scheduler")
-        self.note_if_set("scheduler")
         return None
 
     def optimizer(self, name: str, named_at: Node, settings: dict[str, Any], shown: str | None = None) -> Node:
         """The native `optimizer` section."""
         key = self.catalog.key("optimizer", name)
         if key is None:
-            problem = named_at.problem or f"{shown or name} is not in the registry: {self.catalog.miss(name)}"
-            return replace(named_at.holding({name: settings}), problem=problem)
+            problem = f"{shown or name} is not in the registry: {self.catalog.miss(name)}. Pass --optimizer NAME"
+            return refusal(named_at, named_at.problem or problem, {name: settings})
         return named_at.holding({key: settings})
+
+
+def refusal(at: Node, problem: str, holding: Any = "") -> Node:
+    """A section that raises `problem` unless an override replaces it, which may keep some of what it is `holding`."""
+    return replace(at.holding(holding), problem=problem)
 
 
 def take(settings: dict[str, Node], name: str) -> Node | None:

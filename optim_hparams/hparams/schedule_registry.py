@@ -1,0 +1,73 @@
+"""The registry of schedules, and reading and writing a recipe's list of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._errors import fold, under
+from ..schedules.time import Clock
+from .plugins import OpenRegistry, require_dataclass
+from .schedule import SchedulerHparams
+from .schedulers import BUILT_IN
+from .scheduling import Timetable
+
+ENTRY_POINT_GROUP = "optim_hparams.schedulers"
+
+
+class SchedulerRegistry(OpenRegistry[SchedulerHparams]):
+    def __init__(self, built_in: dict[str, type[SchedulerHparams]]) -> None:
+        super().__init__("schedule", ENTRY_POINT_GROUP, built_in)
+        self._aliases = {fold(f"{key}_with_warmup"): key for key in built_in if not key.startswith("constant")}
+        self._aliases[fold("cosine_with_warmup")] = "cosine_decay"
+
+    def _as_entry(self, key: str, cls: Any) -> type[SchedulerHparams]:
+        if not (isinstance(cls, type) and issubclass(cls, SchedulerHparams)):
+            raise TypeError(f"expected a subclass of SchedulerHparams that defines factor(step, run), got {cls!r}")
+        if cls.factor is SchedulerHparams.factor and cls._shape is SchedulerHparams._shape:
+            raise TypeError(f"{cls.__name__} must define factor(step, run)")
+        require_dataclass(cls)
+        return cls
+
+
+scheduler_registry = SchedulerRegistry(BUILT_IN)
+
+
+def register_scheduler(name: str, cls: type[SchedulerHparams]) -> type[SchedulerHparams]:
+    """Make a schedule available to recipes, flags and the JSON Schema.
+
+    Args:
+        name: Its key. One that is taken, in any spelling, is an error.
+        cls: A dataclass that derives from `SchedulerHparams` and defines `factor(step, run)`.
+    """
+    return scheduler_registry._register(name, cls)
+
+
+def read_schedules(data: Any) -> list[SchedulerHparams]:
+    """From nothing, one schedule, or a list of them."""
+    if data is None or data == {}:
+        return []
+    if isinstance(data, str | Mapping) or not isinstance(data, Sequence):
+        return [scheduler_registry._read(data)]
+    schedules = []
+    for index, item in enumerate(data):
+        with under(index):
+            schedules.append(scheduler_registry._read(item))
+    return schedules
+
+
+def write_schedules(schedules: Sequence[SchedulerHparams]) -> Any:
+    written = list(map(scheduler_registry._write, schedules))
+    return written[0] if len(written) == 1 else written or None
+
+
+def schedule_path(schedules: Sequence[SchedulerHparams], index: int) -> list[Any]:
+    return [*([index] if len(schedules) > 1 else []), scheduler_registry._key_of(schedules[index])]
+
+
+def timetable(schedules: Sequence[SchedulerHparams], clock: Clock) -> Timetable:
+    tracks, plateaus = [], []
+    for index, hparams in enumerate(schedules):
+        with under(*(path := schedule_path(schedules, index))):
+            track, own = hparams._track(clock)
+        tracks.append(track._replace(path=tuple(path)))
+        plateaus += own
+    return Timetable(tracks, plateaus, clock, {unit for hparams in schedules for unit in hparams._units()})

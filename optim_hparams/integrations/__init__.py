@@ -1,0 +1,1 @@
+"""Recipes in other trainers. Each module imports its trainer, and nothing else here does."""

@@ -1,0 +1,45 @@
+"""The one schedule that depends on more than the step: torch's `ReduceLROnPlateau`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass
+class Plateau:
+    mode: str
+    drop: float
+    patience: int
+    threshold: float
+    cooldown: int
+    floor: float
+    start: float  # the end of the warm-up, before which metrics say little
+
+    def __post_init__(self) -> None:
+        self.factor, self.best, self.bad, self.cooling = 1.0, math.inf if self.mode == "min" else -math.inf, 0, 0
+
+    def __call__(self, step: float) -> float:
+        return self.factor
+
+    def observe(self, metric: float, step: float) -> None:
+        if step < self.start:
+            return
+        if (
+            metric < self.best * (1 - self.threshold)
+            if self.mode == "min"
+            else metric > self.best * (1 + self.threshold)
+        ):
+            self.best, self.bad = metric, 0
+        else:
+            self.bad += 1
+        if self.cooling > 0:
+            self.cooling, self.bad = self.cooling - 1, 0
+        if self.bad > self.patience:
+            self.factor, self.cooling, self.bad = max(self.factor * self.drop, self.floor), self.cooldown, 0
+
+    def progress(self) -> tuple[float, float, int, int]:
+        return self.factor, self.best, self.bad, self.cooling
+
+    def resume(self, progress: tuple[float, float, int, int]) -> None:
+        self.factor, self.best, self.bad, self.cooling = progress

@@ -1,0 +1,105 @@
+"""Schedules with their targets: which field of which groups each one drives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._errors import ConfigError, Key, under, unknown
+from . import fields
+from .shapes import Schedule
+
+EXEMPT = "<no_decay>"  # among the labels of a group that is exempt from decay
+
+_BELOW_ONE = ("momentum", "beta1", "beta2", "beta3")  # at 1, an average would never take in anything new
+_MOST_CHECKED_STEPS = 5000
+
+
+class Track(NamedTuple):
+    schedule: Schedule
+    field: str = "lr"
+    only: tuple[str, ...] = ()  # names of group rules; all groups if empty
+    is_absolute: bool = False  # whether it gives the value itself, and not a factor
+    corners: tuple[float, ...] = ()  # steps at which it may have an extreme
+    path: tuple[Key, ...] = ()  # where it stands in the recipe
+
+
+class Driver(NamedTuple):
+    """All that acts on one field of one group."""
+
+    factors: tuple[Schedule, ...]
+    values: Schedule | None
+    scale: float  # of `values`
+
+    def factor(self, step: float) -> float:
+        product = 1.0
+        for schedule in self.factors:
+            product *= schedule(step)
+        return product
+
+    def value(self, base: float, step: float) -> float:
+        return (base if self.values is None else self.values(step) * self.scale) * self.factor(step)
+
+
+def drivers_of(group: Mapping[str, Any], labels: Collection[str], tracks: Sequence[Track]) -> dict[str, Driver]:
+    """By field. `labels` are the names of the rules that made the group."""
+    drivers: dict[str, Driver] = {}
+    for track in tracks:
+        field = fields.field_named(group, track.field)
+        if field is None or (track.only and not any(name in labels for name in track.only)):
+            continue
+        old = drivers.get(field, Driver((), None, 1.0))
+        if not track.is_absolute:
+            drivers[field] = old._replace(factors=(*old.factors, track.schedule))
+        elif old.values is not None:
+            raise ConfigError(f"another schedule already gives `values` for {field} in one of these groups", track.path)
+        else:
+            is_exempt = field == "weight_decay" and EXEMPT in labels
+            scale = group.get("lr_mult", 1.0) if field == "lr" else float(not is_exempt)
+            drivers[field] = old._replace(values=track.schedule, scale=scale)
+    return drivers
+
+
+def check_targets(
+    groups: Sequence[Mapping[str, Any]], labels: Sequence[Collection[str]], tracks: Sequence[Track]
+) -> None:
+    """Every track must reach something."""
+    names = sorted({name for own in labels for name in own} - {EXEMPT})
+    for track in tracks:
+        with under(*track.path):
+            for name in (name for name in track.only if name not in names):
+                raise ConfigError(unknown("group rule", name, names), ["only"])
+            chosen = [g for g, own in zip(groups, labels) if not track.only or any(name in own for name in track.only)]
+            if not any(fields.field_named(group, track.field) for group in chosen):
+                offered = dict.fromkeys(field for group in chosen for field in fields.fields_of(group))
+                is_unset = any(group.get(track.field, 0) is None for group in chosen)
+                problem = f"{track.field} is not set, so it is off. Give it a value under the optimizer"
+                raise ConfigError(problem if is_unset else unknown("field", track.field, offered), ["field"])
+
+
+def check_ranges(
+    group: Mapping[str, Any],
+    drivers: Mapping[str, Driver],
+    tracks: Sequence[Track],
+    total_steps: int | None,
+    check: Callable[[Mapping[str, Any]], object],
+) -> None:
+    """Give `check` the group with each scheduled field at its lowest and at its highest."""
+    last = max([total_steps or 0, *(corner for track in tracks for corner in track.corners if total_steps is None)])
+    steps = {*range(0, int(last) + 1, int(last) // _MOST_CHECKED_STEPS + 1), last}
+    steps |= {corner for track in tracks for corner in track.corners if corner <= last}
+    for field, driver in drivers.items():
+        base = fields.value_of(group, field)
+        values = {driver.value(base, step): step for step in sorted(steps, reverse=True)} if field != "lr" else {}
+        for value in (min(values), max(values)) if values else ():
+            changed = {**group, "lr": float(group["lr"])}
+            fields.set_value(changed, field, value)
+            try:
+                if field in _BELOW_ONE and value >= 1:
+                    raise ConfigError("it must stay below 1")
+                check(changed)
+            except ConfigError as error:
+                path = next(track.path for track in tracks if fields.field_named(group, track.field) == field)
+                raise ConfigError(
+                    f"it takes {field} to {value:g} at step {values[value]:g}: {error.problem}", path
+                ) from None

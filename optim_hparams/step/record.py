@@ -1,0 +1,99 @@
+"""What a recorded step shows: each parameter's norms, and a flat summary for a logger."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from .._errors import nearest
+from .jobs import Groups
+from .naming import placeholder_names
+from .skipping import skipped_steps
+
+
+class Norms(NamedTuple):
+    """Of one parameter, over all its shards."""
+
+    grad_norm: float  # before clipping
+    weight_norm: float  # before the step
+    update_norm: float  # of the change in the weights, decay included
+
+
+class Record(Mapping[str, Norms]):
+    """The norms of each parameter that the block's last step had a gradient for, by name."""
+
+    def __init__(self) -> None:
+        self._norms: dict[int, Norms] = {}  # by the id of the parameter
+        self._groups: list[tuple[str, float, dict[str, int]]] = []  # each one's name, lr and parameters
+        self._grad_norm: float | None = None
+        self._skipped_steps = 0
+        self._named: dict[str, Norms] | None = None
+
+    def begin_step(self, groups: Groups) -> None:
+        self._norms, self._grad_norm, self._named = {}, None, None
+        self._groups = [
+            (name, float(group.get("lr") or 0), dict(zip(_param_names(group, number), map(id, group["params"]))))
+            for number, (name, group) in enumerate(zip(group_names(groups), groups))
+        ]
+
+    def add(self, params: Sequence[Tensor], norms: np.ndarray, grad_norm: float | None, groups: Groups) -> None:
+        """`grad_norm` is the whole model's, unless only a part of it has stepped."""
+        self._norms.update(zip(map(id, params), map(Norms._make, norms.tolist())))
+        self._grad_norm, self._skipped_steps, self._named = grad_norm, skipped_steps(groups), None
+
+    def flat(self) -> dict[str, float]:
+        """`grad_norm`, `skipped_steps`, and each group's `lr/NAME`, `grad_norm/NAME` and `update_ratio/NAME`."""
+        if not self._groups:
+            raise RuntimeError("nothing has been recorded: call step() inside the block")
+        every = math.hypot(*(own.grad_norm for own in self._norms.values()))
+        figures = {"grad_norm": every if self._grad_norm is None else self._grad_norm}
+        figures["skipped_steps"] = float(self._skipped_steps)
+        for name, lr, params in self._groups:
+            members = [self._norms[key] for key in params.values() if key in self._norms]
+            grad, weight, update = (math.hypot(*(own[column] for own in members)) for column in range(3))
+            figures |= {f"lr/{name}": lr, f"grad_norm/{name}": grad}
+            figures[f"update_ratio/{name}"] = update / weight if weight else 0.0
+        return figures
+
+    def _by_name(self) -> dict[str, Norms]:
+        if self._named is None:
+            pairs = (pair for *_, params in self._groups for pair in params.items())
+            self._named = {name: self._norms[key] for name, key in pairs if key in self._norms}
+        return self._named
+
+    def __getitem__(self, name: str) -> Norms:
+        if name not in self._by_name():
+            raise KeyError(
+                f"no parameter {name!r} had a gradient in a recorded step; the nearest is {nearest(name, self, 0)!r}"
+            )
+        return self._by_name()[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_name()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name())
+
+    def __len__(self) -> int:
+        return len(self._by_name())
+
+
+def _param_names(group: Mapping[str, list], number: int) -> list[str]:
+    names = group.get("param_names", [])
+    return names if len(names) == len(group["params"]) else placeholder_names(number, len(group["params"]))
+
+
+def group_names(groups: Groups) -> list[str]:
+    """Each group's `name`, or its number where it has none of its own."""
+    counts = Counter(str(group.get("name")) for group in groups)
+    return [
+        f"group_{number}"
+        if "name" not in group
+        else str(group["name"]) + f"_{number}" * (counts[str(group["name"])] > 1)
+        for number, group in enumerate(groups)
+    ]
