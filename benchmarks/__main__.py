@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from . import overheads, report, steps, training
+from . import comparisons, memory, overheads, report, steps, text, training
 from .workloads import WORKLOADS
 
-PARTS = ("steps", "scaling", "startup", "transformer", "precision", "soak", "huge")
+PARTS = ("steps", "comparisons", "memory", "text", "scaling", "startup", "transformer", "precision", "soak", "huge")
 
 
 def main() -> None:
@@ -28,11 +28,13 @@ def main() -> None:
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         parser.error("unset TRITON_INTERPRET: the interpreter's speed means nothing")
     if args.verify:
         subprocess.run([sys.executable, "-m", "optim_hparams", "doctor"], check=True)
-        subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/backends", "tests/optim"], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", "tests/backends", "tests/step", "tests/optim"], check=True
+        )
 
     torch.manual_seed(0)
     args.output.mkdir(parents=True, exist_ok=True)
@@ -49,6 +51,9 @@ def main() -> None:
         add(*report.tables(results, args.device))
         report.chart(results, args.output / "speed.png")
     others = {
+        "comparisons": comparisons.compare,
+        "memory": memory.peaks,
+        "text": text.losses,
         "scaling": overheads.scaling,
         "startup": overheads.startup,
         "transformer": training.transformer_step,

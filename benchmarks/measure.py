@@ -44,6 +44,13 @@ def ratio(times: Times, above: str, below: str) -> float:
     return statistics.median(a / b for a, b in zip(times[above], times[below]))
 
 
+def judged(value: float, target: float | None, is_limit: bool = False) -> str:
+    if target is None:
+        return f"{value:.2f}"
+    is_met = value <= target if is_limit else value >= target
+    return f"{value:.2f} ({'at most ' * is_limit}{target:g})" + ("" if is_met else " **missed**")
+
+
 def milliseconds(samples: Sequence[float]) -> str:
     value = statistics.median(samples) * 1e3
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

@@ -116,7 +116,7 @@ def soak(device: str) -> str:
     for step in range(1, _SOAK_STEPS + 1):
         for param in model.parameters():
             param.grad = torch.randn_like(param)
-        if step % 100 == 0:  # a changing set of gradients makes the optimizer sort its tensors anew
+        if step % 100 == 0:  # as with experts that a batch does not reach
             model[0].bias.grad = None
         optimizer.step()
         scheduler.step()

@@ -29,6 +29,28 @@ class PlainLion(torch.optim.Optimizer):
                 average.lerp_(param.grad, 0.01)
 
 
+class TextbookMuon(torch.optim.Optimizer):
+    """torch's Muon with its defaults, but in fp32: five Newton-Schulz steps on each whole matrix."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        for group in self.param_groups:
+            for param in group["params"]:
+                if not self.state[param]:
+                    self.state[param]["momentum_buffer"] = torch.zeros_like(param)
+                momentum = self.state[param]["momentum_buffer"].lerp_(param.grad, 0.05)
+                x, (rows, columns) = param.grad.lerp(momentum, 0.95), param.shape
+                x = (x.T if rows > columns else x) / x.norm().clamp(min=1e-7)
+                for _ in range(5):
+                    gram = x @ x.T
+                    x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+                param.mul_(1 - group["lr"] * group["weight_decay"])
+                param.add_(x.T if rows > columns else x, alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+
+
 def after_clipping(params: list[Tensor], step: Step) -> Step:
     return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True), step())
 

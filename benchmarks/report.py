@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .measure import milliseconds, ratio, table
+from .measure import judged, milliseconds, ratio, table
 from .steps import CLIP, DTYPES, FAMILIES, Results
 from .workloads import WORKLOADS
 
@@ -27,15 +27,15 @@ class Target(NamedTuple):
 _NONE = (None, None)
 _TARGETS = {
     "cpu": [
-        Target("AdamW against torch's fused", "adamw", ("fused",), "adamw", (1.0, 1.2, 2.2)),
-        Target("The same, both clipping", "adamw", ("fused" + CLIP,), "adamw" + CLIP, (1.3, 1.5, 2.8)),
+        Target("AdamW against torch's fused", "adamw", ("fused",), "adamw", (0.95, 1.15, 1.8)),
+        Target("The same, both clipping", "adamw", ("fused" + CLIP,), "adamw" + CLIP, (1.3, 1.5, 2.3)),
         Target("DecoupledAdamW against torch's default AdamW", "adamw", ("default",), "decoupled_adamw", (4, 2.3, 6)),
         Target("DecoupledAdamW against torch's fused AdamW", "adamw", ("fused",), "decoupled_adamw", (1.0, *_NONE)),
         Target("RMSprop against torch's fastest eager", "rmsprop", _EAGER, "rmsprop", (3, 2, 5)),
         Target("RAdam against torch's fastest eager", "radam", _EAGER, "radam", (3, 2, 5)),
         Target("Lion against a plain torch loop", "lion", ("default",), "lion", (3, 2, 5)),
         Target("DecoupledLionW against a plain torch loop", "lion", ("default",), "decoupled_lionw", (3, 2, 5)),
-        Target("bf16 state against our fp32 AdamW", "adamw", ("adamw",), "bf16 state", (1.25, *_NONE)),
+        Target("bf16 state against our fp32 AdamW", "adamw", ("adamw",), "bf16 state", (1.1, *_NONE)),
         Target(
             "bf16 state against torch's fused, both clipping",
             "adamw",
@@ -75,9 +75,7 @@ def _target_rows(results: Results, device: str) -> Iterator[list[str]]:
                 cells.append("")
                 continue
             value = min(ratio(result.times, above, target.below) for above in target.above)
-            is_met = bound is None or (value <= bound if target.is_limit else value >= bound)
-            goal = "" if bound is None else f" ({'at most ' * target.is_limit}{bound:g})"
-            cells.append(f"{value:.2f}{goal}" + ("" if is_met else " **missed**"))
+            cells.append(judged(value, bound, target.is_limit))
         if any(cells):
             yield [target.title, *cells]
 

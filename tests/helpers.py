@@ -97,9 +97,11 @@ def through_disk(checkpoint):
     return torch.load(stream, weights_only=True)
 
 
-def mlp():
+def mlp(width=6):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 3))
+    return nn.Sequential(
+        nn.Linear(4, width), nn.LayerNorm(width), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3)
+    )
 
 
 def environment(**changes):

@@ -30,7 +30,7 @@ def check(backend: KernelBackend, walk: Pass, device: torch.device) -> None:
         return memory[_GUARD + (tensor > 0 and (tensor + operand) % 3 > 0) :][: len(memory) - 2 * _GUARD - 1]
 
     tensors = {
-        operand.name: [inner(memory, n, t).view(operand.dtype) for t, memory in enumerate(actual[n])]  # type: ignore[arg-type]
+        operand.name: [inner(memory, n, t).view(operand.dtype) for t, memory in enumerate(actual[n])]
         for n, operand in enumerate(walk.operands)
     }
     placed = torch.from_numpy(numbers).to(device) if backend.keeps_numbers_on_device else numbers

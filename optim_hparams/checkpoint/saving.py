@@ -68,7 +68,7 @@ def joined_checkpoint(members: Sequence[Optimizer], groups: Groups) -> dict[str,
     for member_number, member in enumerate(members):
         with alone(member):
             saved = dict(member.state_dict())
-        renumbered = {}
+        renumbered: dict[int, int] = {}
         for group, packed in zip(member.param_groups, saved.pop("param_groups")):
             numbers = [number_of[id(param)] for param in group["params"]]
             renumbered.update(zip(packed["params"], numbers))

@@ -153,7 +153,8 @@ class ClippingOptimizer(Optimizer):
             yield
 
     def _memory(self) -> dict[str, Any]:
-        return self._stepper.memory(Policy(spike_sigma=self.clip and self.clip.spike_sigma, max_skips=self._max_skips))
+        spike_sigma = self.clip.spike_sigma if self.clip else None
+        return self._stepper.memory(Policy(spike_sigma=spike_sigma, max_skips=self._max_skips))
 
     def _policy(self) -> Policy:
         # A GradScaler sets these two around the step of an optimizer that was made with fused=True.

@@ -122,7 +122,7 @@ class Binding:
             raise ValueError(f"{method.owner} needs norms of the whole tensor, but {FSDP1_HIDES_THE_WHOLE}")
 
         new = missing_state(program, param, state, settings)
-        count = new.get("step", state.get("step"))
+        count = new["step"] if "step" in new else state["step"]
         written = [weight, *(local(new.get(key, state.get(key))) for key in state_keys(program.states))]
         obstacle = kernel_obstacle(program, grad, written)
         is_guarded = obstacle is None and not param.is_complex()

@@ -151,7 +151,7 @@ def _flags(values: Iterable[Any]) -> np.ndarray:
     return np.frombuffer(bytearray(values), bool)
 
 
-def _integers(values: Iterable[int]) -> np.ndarray:
+def _integers(values: Iterable[Any]) -> np.ndarray:
     numbers = tuple(values)
     return np.frombuffer(struct.pack(f"{len(numbers)}q", *numbers), np.int64)  # twice as fast as np.fromiter
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +17,7 @@ def placeholder_names(group_number: int, count: int) -> list[str]:
     return [f"<group {group_number}>.{index}" for index in range(count)]
 
 
-def describe_param(groups: Sequence[dict[str, Any]], param: Tensor) -> str:
+def describe_param(groups: Sequence[Mapping[str, Any]], param: Tensor) -> str:
     for number, group in enumerate(groups):
         names = group.get("param_names", ())
         for index, candidate in enumerate(group["params"]):

@@ -71,7 +71,8 @@ class Stepper:
             if self.record is not None and policy.records:
                 slots = [slot for job in jobs for slot in job.slots.tolist()]
                 norms = self.meter.recorded_norms(ran or jobs, params, decision)[slots]
-                grad_norm = None if self._why_busy else float(decision.grad_norm)  # inside backward, it is a part's
+                whole = None if self._why_busy else decision.grad_norm  # inside backward, it is one parameter's
+                grad_norm = None if whole is None else float(whole)
                 self.record.add([params[slot] for slot in slots], norms, grad_norm, groups)
 
     def memory(self, policy: Policy) -> dict[str, Any]:

@@ -123,6 +123,36 @@ def all_ranks_skip_together_after_one_collective(folder):
     assert (optimizer.skipped_steps, reduce.call_count) == (1, 1)
 
 
+def all_ranks_skip_a_spike_that_one_of_them_sees(folder):
+    model = sharded()
+    plan = Recipe("adamw", clip={"threshold": 1, "spike_sigma": 6, "spike_window": 8}, kernel={"max_skips": 2})
+    optimizer, _ = plan.build(model)
+    fit(model, optimizer, steps=range(6), part=my_part())
+    before = [tensor.detach().clone() for tensor in whole(model.parameters())]
+    if dist.get_rank() == 1:
+        model[2].weight.grad.to_local()[0, 0] = 1e4
+    with pytest.warns(match="'2.weight'"):
+        optimizer.step()
+    if dist.get_rank() == 0:
+        model[0].weight.grad.to_local()[0, 0] = float("nan")
+    with pytest.raises(optim.TooManySkipsError):
+        optimizer.step()
+    assert_identical(whole(model.parameters()), before)
+
+
+def recorded_norms_are_of_whole_tensors(folder):
+    for key in ("adamw", "lamb", "nadam"):
+        model = sharded()
+        optimizer, _ = recipe(optimizer=key).build(model)
+        before = [tensor.detach().clone() for tensor in whole(model.parameters())]
+        model(noise((8, 3), 0, torch.float64)[my_part()]).square().mean().backward()
+        grads = [grad.clone() for grad in whole(param.grad for param in model.parameters())]
+        with optimizer.recording() as record:
+            optimizer.step()
+        for (name, _), grad, old, new in zip(model.named_parameters(), grads, before, whole(model.parameters())):
+            assert record[name] == pytest.approx([float(x.detach().norm()) for x in (grad, old, new - old)])
+
+
 def zero(folder):
     for options in ({}, {"clip": Clip("per_param", 0.05), "nonfinite": "propagate", "backend": "cpu"}):
         model, alone = nn.parallel.DistributedDataParallel(network()), network()
@@ -331,7 +361,7 @@ SCENARIOS = {
         fsdp1_is_refused, fsdp1_is_refused_when_it_wraps_after_the_optimizer_was_built, save_for_one_process,
         rules_with_norms_see_whole_tensors, rules_with_norms_resume_from_four_ranks,
         one_message_a_stage_and_each_matrix_once, stepping_in_backward, eight_bit_state_resumes_exactly,
-        averages_of_sharded_weights],
+        averages_of_sharded_weights, all_ranks_skip_a_spike_that_one_of_them_sees, recorded_norms_are_of_whole_tensors],
     4: [mixed_meshes, hybrid_sharding, rules_with_norms_see_whole_tensors, rules_with_norms_on_a_grid],
 }  # fmt: skip
 

@@ -203,8 +203,9 @@ def test_a_new_lr_and_schedule_take_over_at_the_saved_step(order):
         lambda: optimizer.load_state_dict(old[0].state_dict(), "config"),
         lambda: scheduler.load_state_dict(old[1].state_dict()),
     ]
-    for index in order:
-        loads[index]()
+    with pytest.warns(UserWarning, match="lr"):
+        for index in order:
+            loads[index]()
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.06)
 
 
@@ -307,7 +308,7 @@ def test_omegaconf_containers_do_not_reach_the_checkpoint():
 def test_what_a_release_saved_still_opens_and_continues(path):
     """Each checkpoint is from step 4, and holds the weights that its own release reached at step 8."""
     saved = torch.load(path.with_suffix(".pt"), weights_only=True)
-    model = mlp().to(saved["model"]["0.weight"].dtype)
+    model = mlp(len(saved["model"]["0.weight"])).to(saved["model"]["0.weight"].dtype)
     optimizer, scheduler = Recipe.load(path).build(model)
     for part, key in ((model, "model"), (optimizer, "optimizer"), (scheduler, "scheduler")):
         part.load_state_dict(saved[key])

@@ -198,7 +198,7 @@ def test_sparse_gradients_step_as_dense_ones(key, arguments):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("key", [key for key in FUSED if "sgd" not in key])
+@pytest.mark.parametrize("key", [key for key in ON_ANY_SHAPE if "sgd" not in key])
 def test_sparse_gradients_are_refused_by_name_before_anything_changes(key):
     dense, table = param([1.0], 1.0), param([[1.0], [2.0]])
     table.grad = torch.ones(2, 1).to_sparse()

@@ -59,7 +59,7 @@ def _add_into(target: Tensor, term: Tensor) -> None:
 
 def _totals(terms: list[Tensor], squared: bool) -> Tensor:
     if terms[0].is_cpu and all(type(term) is Tensor for term in terms):  # NumPy adds in one order, whatever the threads
-        arrays = (term.numpy().astype(np.float64).ravel("K") for term in terms)
+        arrays = (term.numpy(force=True).astype(np.float64).ravel("K") for term in terms)
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.array([np.einsum("i,i", x, x) if squared else x.sum() for x in arrays]))
     if terms[0].device.type in WITHOUT_FLOAT64:
