@@ -160,7 +160,8 @@ class _ModuleSGD(_AssignableThreshold, SGD, InfSGD):
             planned = _planned(own["model"], sgd, ParamGroupsHparams(**{key: own[key] for key in _MULTIPLIERS}))
             self.defaults.update(momentum=sgd.momentum, weight_decay=sgd.weight_decay)
             if name == "model":
-                self.param_groups.clear(), self.state.clear()  # type: ignore[func-returns-value]
+                self.param_groups.clear()
+                self.state.clear()
                 self.param_groups.extend(planned)
             for group, new in zip(self.param_groups, planned):
                 group.update(new, momentum=sgd.momentum)

@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser, lookup: Lookup) -> None:
 
 
 class _FileAction(argparse._StoreAction):
-    """`parents=[...]` copies a parser's actions and not its methods. This one notices, and takes over the new parser."""
+    """`parents=[...]` copies a parser's actions, not its methods. This one notices, and takes over the new parser."""
 
     on_adoption: Callable[[argparse.ArgumentParser], None] | None = None
 

@@ -61,7 +61,8 @@ def read(
     view = _pick(whole, section) if section else whole
     ignored = set(map(fold, as_list(ignore if isinstance(ignore, str) else list(ignore))))
     for path in (tuple(dotted.split(".")) for dotted in ignored):
-        view.mark_read(*path), whole.mark_read(*path)  # type: ignore[func-returns-value]
+        view.mark_read(*path)
+        whole.mark_read(*path)
     view = view.showing({key: node for key, node in view.node.children.items() if fold(key) not in ignored})
 
     name = dialects.recognise(view, dialect)
@@ -76,11 +77,20 @@ def read(
     dialects.check_names_optimizer(resolved, catalog)
 
     followed = {tuple(map(fold, path)) for path in resolver.followed | whole.resolver.followed}
-    others = dialects.optimizer_blocks(whole) if section else ()  # the user has chosen among them
-    read_paths = whole.read_paths | followed | {tuple(fold(dotted).split(".")) for dotted in others}
+    read_paths = whole.read_paths | followed | (_passed_over(whole, section) if section else set())
     notes = [note for note in view.not_carried if fold(note.split()[0].rstrip(",:")) not in ignored]
     notes += unread_keys(root, read_paths, set(value_ids(written)))
     return Reading(resolved, whole, _warning(root, name, list(dict.fromkeys(notes))))
+
+
+def _passed_over(whole: View, section: str) -> set[tuple[str, ...]]:
+    """The optimizers that the user has chosen among, each with the block that holds it unless that is shared."""
+    chosen, paths = tuple(fold(section).split(".")), set()
+    for dotted in dialects.optimizer_blocks(whole):
+        path = tuple(fold(dotted).split("."))
+        has_own_block = path[-1] == "optimizer" and chosen[: len(path) - 1] != path[:-1]
+        paths.add(path[:-1] if has_own_block else path)
+    return paths
 
 
 def _lr_among(flags: list[Override]) -> float | None:

@@ -17,8 +17,8 @@ _PLAIN = re.compile(
 )
 # ...or if they hold one of these and are otherwise all neutral. So `clip_model` and `noise_scheduler` do not count.
 _TOPICS = frozenset(
-    "decay wd warmup warmups warm cooldown sched schedule scheduler schedulers clip clipping ema optim".split()
-)  # noqa: SIM905
+    "decay wd warmup warmups warm cooldown sched schedule scheduler schedulers clip clipping ema optim".split()  # noqa: SIM905
+)
 _NEUTRAL = frozenset(
     """
     algorithm args batches conf config end epoch epochs factor final frac fraction global init initial iter iterations
@@ -28,13 +28,18 @@ _NEUTRAL = frozenset(
 )
 _WHOLE_KEYS = ("maxnorm", "modelema", "optimwrapper")
 _AT_THE_TOP = ("momentum", "betas", "beta1", "beta2")  # deeper down they may be a batch norm's, or a diffusion's
+_EMA_SWITCHES = ("ema", "useema", "modelema")
 _OTHERS_BLOCKS = re.compile(r"profil|hydra|wandb|logg")
 _OFF = re.compile(r"none|null|false|no|off|-1(\.0*)?|", re.IGNORECASE)
 _ZERO = re.compile(r"0+(\.0*)?")
 
 
+def _words(key: str) -> list[str]:
+    return re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", key[:200]).lower())
+
+
 def concerns_optimisation(key: str, node: Node, depth: int) -> bool:
-    words = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", key[:200]).lower())
+    words = _words(key)
     if words == ["clip"]:  # as often as not, it is the model of that name
         return re.match(r"[\d.]", str(node.value)) is not None
     is_topic = not _TOPICS.isdisjoint(words) and _TOPICS.union(_NEUTRAL).issuperset(words)
@@ -57,17 +62,21 @@ def unread_keys(root: Node, read: Collection[Path], used: Collection[int] = ()) 
     seen: set[int] = set()
 
     def walk(node: Node, path: Path, folded: Path) -> Iterator[str]:
-        if id(node.value) in seen:  # a block that is repeated through an alias
+        if not isinstance(node.value, dict | list) or id(node.value) in seen:  # an alias repeats a block
             return
         seen.add(id(node.value))
         items = node.value.items() if isinstance(node.value, dict) else enumerate(node.value)
+        switches = [(key, child) for key, child in node.children.items() if fold(key) in _EMA_SWITCHES]
+        ema_is_off = any(is_off(key, child) for key, child in switches)
         for key, child in ((str(key), child) for key, child in items):
             here = (*folded, fold(key))
+            if ema_is_off and "ema" in _words(key):  # such as ema_params
+                continue
             if here in read or id(child.value) in used or is_off(key, child):
                 continue
             if here not in partly_read and concerns_optimisation(key, child, len(path)):
                 yield ".".join((*path, key))
-            elif isinstance(child.value, dict | list) and not _OTHERS_BLOCKS.search(here[-1]):
+            elif not _OTHERS_BLOCKS.search(here[-1]):
                 yield from walk(child, (*path, key), here)
 
     return [] if () in read else list(walk(root, (), ()))

@@ -146,7 +146,10 @@ class Grouping:
         if own:
             saved["optimizer"] = optimizer_registry._write(self.optimizers[own])
         if saved.keys() <= {*_SELECTORS, "first_name_only"}:
-            raise ConfigError("the rule sets nothing: give it lr_mult, wd_mult, freeze or a field of the optimizer")
+            raise ConfigError(
+                "the rule sets nothing: give it lr_mult, wd_mult, freeze or a field of the optimizer. "
+                "If it only names parameters for a schedule's `only`, give it `lr_mult: 1`"
+            )
         return RuleSpec(name, **rule._values(), optimizer=own, settings=settings), saved
 
 

@@ -164,3 +164,72 @@ def test_a_schedule_sets_the_starting_lr_and_the_clip_threshold_steps():
     assert [holder.lr, *((schedule.step(), schedule.gclip)[1] for _ in range(6))] == [0.5, 8, 8, 4, 4, 2, 2]
     with pytest.raises(ConfigError, match="totalsteps"):
         compat.InfLinearLR(holder, 0, 1)
+
+
+@pytest.mark.parametrize("off", [-1, 0])
+def test_a_threshold_of_zero_or_less_is_off(off):
+    model, twin = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    wrapper = compat.GClipWrapper(torch.optim.SGD(twin.parameters(), lr=1), twin, off, False)
+    for own, optimizer in ((model, compat.InfSGD(model, lr=1, gclip=off)), (twin, wrapper)):
+        nn.init.zeros_(own.weight).grad = torch.full((1, 1), 100.0)
+        optimizer.step()
+        assert own.weight.item() == -100
+
+
+def test_inf_sgds_arguments_can_be_assigned():
+    settings = {"wd": 0.1, "momentum": 0.9, "bias_lr_mult": 2, "first_layer_lr_mult": 3, "last_layer_lr_mult": 0.5}
+    model, twin = mlp(), mlp()
+    assigned, given = compat.InfSGD(mlp(), lr=0.1), compat.InfSGD(twin, lr=0.1, **settings)
+    for name, value in {"model": model, **settings}.items():
+        setattr(assigned, name, value)
+        assert getattr(assigned, name) == value
+    for own, optimizer in ((model, assigned), (twin, given)) * 2:
+        optimizer.zero_grad()
+        own(torch.ones(2, 4)).square().sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(model[0].weight, mlp()[0].weight)
+
+
+def test_the_wrapped_optimizer_can_be_replaced():
+    model = nn.Linear(1, 1, bias=False)
+    wrapper = compat.GClipWrapper(torch.optim.SGD(model.parameters(), lr=1), model, 2, False)
+    wrapper.optimizer = other = torch.optim.SGD(model.parameters(), lr=0.25)
+    nn.init.zeros_(model.weight).grad = torch.full((1, 1), 100.0)
+    wrapper.step()
+    assert (wrapper.optimizer, model.weight.item()) == (other, pytest.approx(-0.5))
+
+
+def test_inf_sgd_refuses_layers_that_keep_their_gradients_elsewhere():
+    model = mlp()
+    model[2].weight.pi = SimpleNamespace(grad=None)
+    with pytest.raises(ConfigError, match=r"'2\.weight'.*never be trained"):
+        compat.InfSGD(model, lr=0.1)
+
+
+def test_multistep_multiplies_the_current_lr_once_and_only_in_step():
+    optimizer = SimpleNamespace(lr=1.0)
+    scheduler = compat.InfMultiStepLR(optimizer, [0, 2, 2], 0.5)
+    found = [optimizer.lr]
+    for outside_factor in (1, 8, 1, 1):
+        optimizer.lr *= outside_factor
+        scheduler.step()
+        found.append(optimizer.lr)
+    assert found == [1, 0.5, 4, 2, 2]
+
+
+def test_build_optimizer_takes_rates_by_prefix():
+    model = mlp()
+    optimizer = compat.build_optimizer(model, {"0.": 0, "4.bias": 0.5, "4": 0.25, "default": 0.1}, {})
+    assert [(group["lr"], len(group["params"])) for group in optimizer.param_groups] == [(0.5, 1), (0.25, 1), (0.1, 4)]
+    assert not model[0].weight.requires_grad
+    with pytest.raises(ConfigError, match="prefix"):
+        compat.build_optimizer(model, {"head": 1, "default": 0.1}, {})
+
+
+def test_the_split_follows_version_2_and_a_groups_own_decay_wins():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.LayerNorm(2))
+    given = [{"named_params": model.named_parameters(), "weight_decay": 0.5}]
+    exempt, decayed = compat.separate_zero_wd_params_groups_for_optimizer(model, given, 0.1)
+    assert (len(exempt["params"]), exempt["weight_decay"], decayed["weight_decay"]) == (3, 0, 0.5)
+    assert decayed["params"] == [model[1].weight]

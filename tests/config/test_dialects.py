@@ -1,7 +1,9 @@
 import contextlib
+import math
 import sys
 
 import pytest
+from torch import nn
 
 from optim_hparams import ConfigError, Recipe
 from tests.helpers import FIXTURES, mlp
@@ -66,7 +68,7 @@ def test_blocks_that_name_a_class_or_type(name, left_behind, expected):
 
 
 def deepspeed(**params):
-    return {"optimizer": {"type": "Adam", "params": params}}
+    return {"optimizer": {"type": "Adam", "params": params}, "gradient_clipping": 0}
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def deepspeed(**params):
         (deepspeed(adam_w_mode=False, lr="auto"), "--lr 0.5", {"adam": {"lr": 0.5}}),
         ({"_target_": "torch.optim.SGD", "lr": "${elsewhere}"}, "--lr 0.5", {"sgd": {"lr": 0.5}}),
         ({"initial_lr": 1}, "", {"sgd": {"lr": 1, "momentum": 0.9, "weight_decay": 1e-4}}),
-        ({"steps_per_print": 1}, "--optimizer sgd", "sgd"),
+        ({"steps_per_print": 1, "gradient_clipping": 0}, "--optimizer sgd", "sgd"),
     ],
 )
 def test_defaults_and_overrides_for_what_a_file_leaves_open(source, overrides, expected):
@@ -144,3 +146,50 @@ def test_without_hydra_the_message_names_the_extra(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "hydra", None)
     with pytest.raises(ConfigError, match="`hydra` extra"):
         Recipe.load(write("defaults: [base]"))
+
+
+def test_deepspeeds_own_default_clip_is_mentioned_when_the_file_has_none():
+    with pytest.warns(UserWarning, match=r"gradient_clipping is absent.*clips at 1\.0 since its 0\.19\.3"):
+        assert Recipe.load({"optimizer": {"type": "Adam"}}).clip is None
+
+
+def test_llm_foundry_sees_a_tied_weight_under_its_first_name_only():
+    model = nn.ModuleDict({"wte": nn.Embedding(3, 2), "ff": nn.Linear(2, 2), "lm_head": nn.Linear(2, 3)})
+    model.lm_head.weight = model.wte.weight
+    groups = [{"param_str_match": "wte", "lr": 1e-5}, {"param_str_match": "weight", "lr": 1e-2}]
+    plan = Recipe.load({"optimizer": {"name": "adamw", "param_groups": groups}}).plan(model)
+    assert (plan["wte.weight"].lr, plan["ff.weight"].lr) == (1e-5, 1e-2)
+
+
+def test_llm_foundrys_inverse_square_root():
+    schedule = {"name": "inv_sqrt_with_warmup", "t_warmup": "10ba", "t_scale": "20ba", "t_cooldown": "30ba"}
+    schedule |= {"alpha_f_decay": 0.2, "alpha_f_cooldown": 0.1}
+    _, scheduler = Recipe.load({"optimizer": {"name": "adamw"}, "scheduler": schedule}).build(mlp(), 100)
+
+    def decayed(step):
+        return 0.2 + 0.8 / math.sqrt((step - 10 + 20) / 20)
+
+    expected = [0.5, 1, decayed(40), decayed(70), (decayed(70) + 0.1) / 2, 0.1]
+    assert [scheduler.factor(step) for step in (5, 10, 40, 70, 85, 100)] == pytest.approx(expected)
+
+
+def test_composer_rounds_down_to_whole_epochs_and_whole_cycles():
+    sgd = {"optimizers": {"sgd": {}}}
+    assert Recipe.load({**sgd, "max_duration": "90ep", "scale_schedule_ratio": 0.25}).max_duration == "22ep"
+    recipe = Recipe.load({**sgd, "schedulers": {"cosine_warmrestart": {"t_0": "13ba", "t_mult": 1.5}}})
+    _, scheduler = recipe.build(mlp(), 70)
+    assert [step for step in range(70) if scheduler.factor(step) == 1] == [0, 13, 32, 60]
+
+
+def test_composers_agc_is_adaptive_clipping():
+    with pytest.warns(UserWarning, match="at least 1e-3"):
+        clip = Recipe.load({"optimizers": {"sgd": {}}, "algorithms": [{"agc": {"clipping_threshold": 0.02}}]}).clip
+    assert (clip.type, clip.threshold) == ("adaptive", 0.02)
+
+
+def test_super_gradients_files_exempt_what_its_version_3_does():
+    layers = [nn.BatchNorm1d(2), nn.GroupNorm(1, 2), nn.LayerNorm(2), nn.InstanceNorm1d(2, affine=True), nn.RMSNorm(2)]
+    model = nn.Sequential(*layers, nn.MultiheadAttention(2, 1))
+    plan = Recipe.load({"initial_lr": 1, "zero_weight_decay_on_bias_and_bn": True}).plan(model)
+    decayed = [name for name in plan if plan[name].weight_decay]
+    assert decayed == ["4.weight", "5.in_proj_weight", "5.in_proj_bias", "5.out_proj.weight"]

@@ -40,7 +40,7 @@ EXPECTED = Recipe(registry["decoupled_adamw"](lr=0.003, amsgrad=True), clip=1000
     ],
 )
 def test_files_as_people_save_them(content, write):
-    assert Recipe.load(write(content, "my résumé/a run.yaml")) == EXPECTED
+    assert Recipe.load(write(content, "my résumé/a run.yaml"), ignore=["lr", "a.lr"]) == EXPECTED
 
 
 def test_a_name_alone_is_enough(write):
@@ -138,7 +138,7 @@ def test_an_alias_of_the_inherited_schedule_merges_with_it(write):
 
 
 def test_a_learning_rate_beside_a_bare_name_draws_a_warning(write):
-    with pytest.warns(UserWarning, match="not carried over.*learning_rate"):
+    with pytest.warns(UserWarning, match="not read: learning_rate"):
         Recipe.load(write("optimizer: adamw\nlearning_rate: 0.1"))
 
 

@@ -106,13 +106,14 @@ rules = st.fixed_dictionaries(
 )
 def test_any_recipe_survives_saving(scratch, key, lr, rules, schedule):
     required = {
-        "step": "step_size",
-        "multistep": "milestones",
-        "exponential": "gamma",
-        "cosine_warmrestart": "t_0",
-        "wsd": "t_decay",
+        "step": ["step_size"],
+        "multistep": ["milestones"],
+        "exponential": ["gamma"],
+        "cosine_warmrestart": ["t_0"],
+        "wsd": ["t_decay"],
+        "piecewise": ["at", "factors"],
     }
-    settings = {required[schedule]: 3} if schedule in required else {}
+    settings = dict.fromkeys(required.get(schedule, ()), 3)
     recipe = Recipe({key: {"lr": lr}}, {"rules": rules}, {"exclude": list(rules)}, [{schedule: settings}] * 2, "1e9tok")
     recipe.save(scratch)
     assert Recipe.load(scratch) == Recipe.load(recipe.to_dict()) == recipe

@@ -53,7 +53,7 @@ def through_argparse(words, write):
         ("param_groups.rules.head.regex=[ab]", "param_groups.rules.head.regex", "[ab]"),
         ("--param_groups.no_decay bias norm", "param_groups.no_decay", ["bias", "norm"]),
         ("--param-groups.layer-decay 0.5", "param_groups.layer_decay.rate", 0.5),
-        ("--clip 2", "clip", {"type": "value", "threshold": 2, "exclude": [], "scheduler": None}),
+        ("--clip 2", "clip", Recipe("sgd", clip={"type": "value", "threshold": 2}).to_dict()["clip"]),
         ("--clip null", "clip", None),
         ("--scheduler.t_warmup 5%", "scheduler.cosine_decay.t_warmup", "5%"),
         ("--scheduler.milestones 1ep 2ep --scheduler multistep", "scheduler.multistep.milestones", ["1ep", "2ep"]),

@@ -207,7 +207,7 @@ def test_freezing_happens_at_build_and_may_be_built_again():
         ("param_groups: {rules: {r: {lr_mult: 2}}}", "selects"),
         ("param_groups: {rules: {r: {match: '*', freeze: true}}}", "nothing to train"),
         ("param_groups: {layer_decay: {rate: 0.5, layers: block}}", "unknown block list"),
-        ("param_groups: {apply_lr_mult_to_wd: false}", "cannot hold"),
+        ("param_groups: {apply_lr_mult_to_wd: false}", "cannot be kept apart"),
         ("param_groups: {rules: {r: {match: '0.*', freeze: true}}}\nclip: {exclude: [head]}", ":3: clip.exclude"),
         ("param_groups: {rules: {r: {match: '0.*', freeze: true}}}\nmax_duration: 3ep", "steps_per_epoch"),
         ("clip: {scheduler: cosine_decay}", "threshold to 0"),

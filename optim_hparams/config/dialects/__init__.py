@@ -47,10 +47,16 @@ def read(dialect: str, view: View) -> dict[str, Any]:
     # Our own sections may be added to another tool's file.
     for name in ("param_groups", "clip", "kernel", "max_duration"):
         if (own := view.get(name)) is not None and (name != "max_duration" or name not in sections):
-            if sections.get(name) is not None:
-                raise own.error(f"the file also sets this in {dialect}'s way: keep one of the two", name)
-            sections[name] = own
+            sections[name] = own if sections.get(name) is None else _joined(sections[name], own, name, dialect)
     return {name: section for name, section in sections.items() if section is not None}
+
+
+def _joined(read: Any, own: Node, name: str, dialect: str) -> Node:
+    """What the dialect gave for a section, with the keys that the file adds in our own form."""
+    given = {key: value for key, value in read.items() if value} if isinstance(read, dict) else None
+    if given is None or own.problem or not isinstance(own.value, dict) or any(map(own.key_for, given)):
+        raise own.error(f"the file also sets this in {dialect}'s way: keep one of the two", name)
+    return own.holding({**given, **own.children})
 
 
 def is_optimizer_block(node: Node, catalog: Catalog) -> bool:

@@ -66,7 +66,7 @@ def _optimizer(view: View, path: tuple[str, ...]) -> Node:
     key = view.catalog.key("optimizer", name)
     defaults = {"decoupled_weight_decay": False} if key == "radam" and package in ("", "torch") else {}
     optimizer = view.optimizer(name, named_at, with_defaults(settings, defaults), shown=dotted)
-    if key is not None and package == "torch_optimizer" and view.catalog.source(key) == "torch":
+    if key is not None and package == "torch_optimizer" and (view.catalog.source(key) == "torch" or key == "adafactor"):
         return replace(optimizer, problem=f"{dotted} is not the registry's {key}, which is torch's")
     if key is not None and package not in _KNOWN_PACKAGES and view.catalog.source(key) != package:
         view.not_carried.append(f"the defaults of {dotted}, which is read as {view.catalog.source(key)}'s {key}")

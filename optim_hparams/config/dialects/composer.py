@@ -55,8 +55,7 @@ def _named(node: Node | None) -> Named:
 
 def read_shared(view: View, schedules: Named) -> dict[str, Any]:
     ratio = view.read(float, "scale_schedule_ratio", default=1.0)
-    algorithms = dict(_named(view.node.find("algorithms")))
-    view.not_carried.extend(f"algorithms.{name}" for name in _ALGORITHMS_LEFT_BEHIND if name in algorithms)
+    _note_algorithms(view)
     view.note_if_set("deepspeed_config.gradient_clipping", "deepspeed_config.optimizer")
     if not view.read(bool, "step_schedulers_every_batch", default=True):
         view.not_carried.append("step_schedulers_every_batch: false")
@@ -74,6 +73,16 @@ def read_shared(view: View, schedules: Named) -> dict[str, Any]:
         "scheduler": native[0] if len(native) == 1 else native or None,
         "max_duration": duration and _scaled(duration, ratio, whole_epochs=True),
     }
+
+
+def _note_algorithms(view: View) -> None:
+    """By name, whether they stand in a list or a map."""
+    node = view.node.find("algorithms")
+    items = enumerate(node.value) if node and isinstance(node.value, list) else [(None, node)]
+    for index, item in items:
+        for name in (name for name, _ in _named(item) if name in _ALGORITHMS_LEFT_BEHIND):
+            view.not_carried.append(f"algorithms.{name}")
+            view.mark_read("algorithms", name if index is None else str(index))
 
 
 def _clip(view: View) -> Node | None:

@@ -12,6 +12,9 @@ _FIRST_NAME = {"first_name_only": True}  # it sees a tied weight only under the 
 
 
 def detect(view: View) -> bool:
+    block = view.node.find("optimizer")
+    if block is not None and "_name" in block.children and any(key.startswith("adam_") for key in block.children):
+        return False  # fairseq's, whose `_name` is another spelling of `name`
     return view.has("optimizer", "name") or view.has("parameters", "optimizer", "name")
 
 

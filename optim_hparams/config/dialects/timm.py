@@ -48,10 +48,11 @@ def read(view: View) -> dict[str, Any]:
     peak = view.lr_override or (1.0 if lr.problem else lr.read(float, "lr"))
     optimizer = _optimizer(view, lr)
     schedule, epochs = _schedule(view, peak or 1.0)
-    groups = {"no_decay": ["1d", "marked"], "layer_decay": view.get("layer_decay")}
+    exempt = [] if view.has("param_groups", "no_decay") else ["1d", "marked"]
+    groups = {"no_decay": exempt, "layer_decay": view.get("layer_decay")}
     return {
         "optimizer": optimizer,
-        "param_groups": None if view.has("param_groups") else groups,
+        "param_groups": groups,
         "clip": _clip(view, is_lamb="lamb" in optimizer.children),
         "scheduler": schedule,
         "max_duration": f"{epochs}ep",
@@ -84,7 +85,7 @@ def _clip(view: View, is_lamb: bool) -> Node | None:
     if is_lamb:
         view.not_carried.append("opt lamb also clips the global norm at 1, beside clip_grad")
     if mode == "agc":
-        view.not_carried.append("clip_mode agc leaves out the head there: name it in clip.exclude")
+        view.not_carried.append("clip_mode agc leaves out the head there: pass --clip.exclude with its name")
     return norm_clip(threshold, _CLIP_TYPES.get(mode, mode))
 
 
@@ -123,7 +124,8 @@ def _schedule(view: View, peak: float) -> tuple[Any, int]:
     if kind == "plateau":
         mode = "min" if "loss" in number(str, "eval_metric", default="top1") else "max"
         own = {"mode": mode, "factor": rate, "patience": number(int, "patience_epochs", default=10), "alpha_f": floor}
-        return {"plateau": {**shared, **own}}, epochs
+        view.not_carried.extend(["sched plateau counts the metrics that it is given during warm-up too"] * (warmup > 0))
+        return {"plateau": {**shared, **own}}, length
     if kind in ("constant", "none"):
         return {"constant_with_warmup": shared} if kind == "constant" else None, length
     return refused(f"is not among those that are read here: {', '.join(_SCHEDULES)}")

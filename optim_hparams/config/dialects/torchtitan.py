@@ -25,7 +25,7 @@ def detect(view: View) -> bool:
 def read(view: View) -> dict[str, Any]:
     view.note_if_set("optimizer.early_step_in_backward")
     named_at = view.get("optimizer", "name") or view.node.holding("AdamW")
-    settings = {key: view.get("optimizer", key) or default for key, default in _OPTIMIZER.items()}
+    settings: dict[str, Any] = {key: view.get("optimizer", key) or default for key, default in _OPTIMIZER.items()}
     settings["betas"] = [settings.pop("beta1"), settings.pop("beta2")]
     total = view.read(int, "training", "steps", default=10_000)
     return {

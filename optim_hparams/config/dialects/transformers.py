@@ -14,7 +14,7 @@ _TELLTALE = (
     "adam_beta2", "adam_epsilon",
 )  # fmt: skip
 _LEFT_BEHIND = ("optim_target_modules", "use_galore", "use_apollo", "use_badam", "use_adam_mini", "use_muon")
-_ADAMW = r"adamw(_hf|_torch(_fused|_xla|_npu_fused)?|_apex_fused|_bnb|_torch)?"
+_ADAMW = r"adamw(_hf|_torch(_fused|_xla|_npu_fused)?|_apex_fused|_bnb)?"
 _FAMILIES = {"adamw": _ADAMW, "adafactor_hf": "adafactor", "rmsprop": "rmsprop(_bnb)?"}
 _FAMILIES |= {name: name for name in ("ademamix", "lion", "sgd", "adagrad")}
 
@@ -44,7 +44,7 @@ def read(view: View) -> dict[str, Any]:
     peak = view.lr_override or (5e-5 if lr is None else lr.read(float, "learning_rate"))
     return {
         "optimizer": optimizer,
-        "param_groups": None if view.has("param_groups") else {"no_decay": ["transformers"]},
+        "param_groups": None if view.has("param_groups", "no_decay") else {"no_decay": ["transformers"]},
         "clip": norm_clip(view.get("max_grad_norm") or (None if view.has("clip") else view.node.holding(1.0))),
         "scheduler": read_schedule(view, is_axolotl, peak, steps if steps > 0 else None),
         "max_duration": steps if steps > 0 else f"{epochs!r}ep",
@@ -62,6 +62,15 @@ def _optimizer(view: View, key: str, lr: Node) -> tuple[Node, dict[str, str] | N
         settings["betas"] = [view.get("adam_beta1") or 0.9, view.get("adam_beta2") or 0.999]
     if name in ("adamw", "ademamix", None):
         settings["eps"] = view.get("adam_epsilon") or 1e-8
+    for unused in ("adam_beta1", "adam_beta2", "adam_epsilon"):  # Trainer has them whatever the optimizer
+        view.mark_read(unused)
+    if given == "muon":
+        problem = (
+            "muon there steps the hidden matrices, and AdamW the rest. Write adamw_torch here, with its own "
+            "learning_rate, and add "
+            "`param_groups: {rules: {hidden: {kind: hidden_matrix, optimizer: {muon: {lr: ...}}}}}`"
+        )
+        return refusal(named_at, problem, {given: settings}), None
     if name is None:
         problem = (
             f"{given} is not among Trainer's optimizers that are read here: adamw (8-bit and paged too), adafactor, "
@@ -75,11 +84,13 @@ def _optimizer(view: View, key: str, lr: Node) -> tuple[Node, dict[str, str] | N
     accepted = {"ademamix": ("alpha", "t_alpha", "t_beta3"), "sgd": ("momentum", "dampening", "nesterov")}
     settings |= {field: extra.pop(field) for field in accepted.get(name, ()) if field in extra}
     view.not_carried.extend(f"optim_args.{field}" for field in extra)
+    has_own_dtype = view.has("kernel", "state_dtype")
     is_8bit = given.endswith("8bit")
     if is_8bit or given.startswith("paged"):
-        state = "with our own 8-bit state" if is_8bit else "with fp32 state"
+        dtype = "our own 8-bit state" if is_8bit else "fp32 state"
+        state = "with kernel.state_dtype" if has_own_dtype else f"with {dtype}"
         view.not_carried.append(f"{key} {given} becomes our {name} {state}, which is never paged out of the GPU")
-    return named_at.holding({name: settings}), {"state_dtype": "8bit"} if is_8bit and not view.has("kernel") else None
+    return named_at.holding({name: settings}), {"state_dtype": "8bit"} if is_8bit and not has_own_dtype else None
 
 
 def _optim_args(view: View) -> dict[str, Any]:

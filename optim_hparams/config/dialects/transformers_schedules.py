@@ -103,7 +103,7 @@ def _converted(
         return "wsd", _warmup_stable_decay(arguments, steps)
     if kind == "reduce_lr_on_plateau":
         arguments.require("threshold_mode", "rel")
-        given = {
+        given: dict[str, Any] = {
             key: arguments.left.pop(key)
             for key in ("mode", "factor", "patience", "threshold", "cooldown")
             if key in arguments.left
