@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from optim_hparams import Recipe
-from optim_hparams.hparams.registration import ENTRY_POINT_GROUP
+from optim_hparams.hparams import registration, schedule_registry
 from tests.helpers import ROOT, environment
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -26,6 +26,13 @@ def sections(page):
     """The text under each second-level heading. What comes before the first is under ""."""
     parts = re.split(r"^## (.*)$", text_of(page), flags=re.MULTILINE)
     return dict(zip(["", *parts[1::2]], parts[::2]))
+
+
+def saved_file(page, name):
+    """What the page's block for the file `name` defines."""
+    names = {"__name__": Path(name).stem}
+    exec(next(code for _, code in FENCE.findall(text_of(page)) if code.startswith(f"# {name}\n")), names)
+    return names
 
 
 def table(page, heading=""):
@@ -47,7 +54,7 @@ class Reader:
 
     def follow(self, text):
         for language, code in FENCE.findall(text):
-            if named := re.match(r"# (\w+\.(?:py|yaml))\n", code):
+            if named := re.match(r"# (\w+\.(?:py|yaml|toml))\n", code):
                 Path(named[1]).write_text(code, encoding="utf-8")
             else:
                 getattr(self, f"_{language}")(code)
@@ -72,10 +79,18 @@ class Reader:
         for line in code.splitlines():
             assert line in self._output, self._output
 
+    def _diagram(self, code):
+        for path in re.findall(r"\w+/\w+\.py", code):
+            assert (ROOT / "optim_hparams" / path).exists()
+
     def _yaml(self, code):
         Recipe.load(yaml.safe_load(code))
 
     def _toml(self, code):
-        assert f'[project.entry-points."{ENTRY_POINT_GROUP}"]' in code
+        if not (group := re.search(r'\[project.entry-points."(.*)"]', code)):
+            Path("block.toml").write_text(code, encoding="utf-8")
+            Recipe.load("block.toml")
+            return
+        assert group[1] in (registration.ENTRY_POINT_GROUP, schedule_registry.ENTRY_POINT_GROUP)
         for module, name in re.findall(r'= "(\w+):(\w+)"', code):
             assert hasattr(sys.modules[module], name)

@@ -13,9 +13,10 @@ from optim_hparams.hparams import ParamGroupsHparams, SchedulerHparams, other_li
 from optim_hparams.hparams.base import default_of
 from optim_hparams.hparams.groups import RuleHparams
 from optim_hparams.optim.clip import CLIP_TYPES
-from optim_hparams.optim.options import CHOICES
-from tests.helpers import FUSED
+from optim_hparams.optim.options import ADD_ONS, CHOICES
+from tests.helpers import FUSED, ROOT
 from tests.manual.pages import PAGES, sections, table, text_of
+from tests.test_layout import MAY_IMPORT, PACKAGE
 
 
 def names(cls):
@@ -27,6 +28,8 @@ def spelt(value):
         return f"[{', '.join(map(spelt, value))}]"
     if isinstance(value, float):
         return f"{value:g}".replace("e-0", "e-")
+    if value is None:
+        return "null"
     return "(required)" if value is dataclasses.MISSING else str(value).lower()
 
 
@@ -37,16 +40,42 @@ def defaults(cls, without=()):
 
 def fused_row(key):
     cls = registry[key]
-    return [key, cls.optimizer_cls.__name__, cls.optimizer_cls.decay_style_of(cls(lr=1)._values()), defaults(cls)]
+    style = cls.optimizer_cls.decay_style_of(cls(lr=1)._values())
+    return [key, cls.optimizer_cls.__name__, style, defaults(cls, without=ADD_ONS)]
 
 
 def test_fused_optimizers():
     assert table("optimizers", "Fused optimizers") == list(map(fused_row, FUSED))
 
 
+def test_add_ons():
+    assert [row[:2] for row in table("optimizers", "Add-ons")] == [[name, spelt(off)] for name, off in ADD_ONS.items()]
+
+
+def test_muons_own_fields():
+    listed = {name for row in table("optimizers", "Muon") for name in row[0].split(", ")}
+    assert listed == set(names(registry["muon"])) - set(names(registry["sgd"]))
+
+
+def test_the_packages_and_what_they_may_import():
+    rows = table("architecture")
+    assert {row[0] for row in rows} == {name for name in MAY_IMPORT if not name.startswith("_")}
+    for number, (name, _, imports) in enumerate(rows):
+        if imports == "all above":
+            assert {row[0] for row in rows[:number]} <= MAY_IMPORT[name]
+        else:
+            assert set(imports.replace(",", "").split()) == MAY_IMPORT[name]
+
+
+def test_the_files_that_the_architecture_names_exist():
+    paths = re.findall(r"`(\w+/\w+\.py)`", text_of("architecture"))
+    assert paths
+    assert [path for path in paths if not ((ROOT / path).exists() or (PACKAGE / path).exists())] == []
+
+
 def test_other_optimizers():
     rows = table("optimizers", "Other libraries' optimizers")
-    listed = {key: source for source, keys in rows for key in keys.split(", ") if key != "muon" or key in registry}
+    listed = {key: source for source, keys in rows for key in keys.split(", ")}
     assert listed == {key: registry._sources[key] for key in registry if key not in FUSED}
     assert all(f"| `{key}` | Not offered" in text_of("optimizers") for key in other_libraries.LEFT_OUT)
 
