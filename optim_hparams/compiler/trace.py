@@ -75,8 +75,9 @@ def state_layouts(variant: Variant) -> dict[str, StateLayout]:
         per = None if state.shape else read_per(state.per)
         dtype = variant.state_dtype if per == Per.ELEMENT else variant.real  # the others are too small to matter
         layouts[name] = StateLayout(state.start, dtype, per, state.keepdim, state.shape)
-    compensation = StateLayout(0.0, variant.state_dtype)
-    return {**layouts, rounding.COMPENSATION: compensation, averaging.AVERAGE: averaging.layout(variant)}
+    layouts.setdefault(rounding.COMPENSATION, StateLayout(0.0, variant.state_dtype))
+    layouts.setdefault(averaging.AVERAGE, averaging.layout(variant))
+    return layouts
 
 
 def _per_element(value: Value) -> Value:
@@ -92,6 +93,15 @@ def trace(variant: Variant) -> Trace:
     state = _States(layouts)
     is_half, param = variant.param_dtype in HALF_DTYPES, Operand(PARAM, variant.param_dtype)
     compensates = is_half and variant.rounding == "kahan"
+    for name, is_taken in {
+        "step": True,
+        rounding.COMPENSATION: compensates,
+        averaging.AVERAGE: c[averaging.SWITCH],
+    }.items():
+        if is_taken and name in variant.rule.states:
+            raise ValueError(
+                f"the optimizer keeps a state called {name!r} itself: rename that of rule {variant.rule.name!r}"
+            )
 
     old = load(param)
     weight = _Weight(old + getattr(state, rounding.COMPENSATION) if compensates else old, variant)
@@ -100,9 +110,10 @@ def trace(variant: Variant) -> Trace:
 
     # The streams of random bits go to the rule's states, then to the weight or its compensation, then to the average.
     streams = {name: stream for stream, name in enumerate(n for n in variant.rule.states if n in state._values)}
-    streams |= {rounding.COMPENSATION: len(streams), averaging.AVERAGE: len(streams) + 1}
+    weight_stream = len(streams)
+    streams = {rounding.COMPENSATION: weight_stream, averaging.AVERAGE: weight_stream + 1, **streams}
     if is_half and variant.rounding == "stochastic":
-        new = rounding.stochastic(exact, variant.param_dtype, streams[rounding.COMPENSATION])
+        new = rounding.stochastic(exact, variant.param_dtype, weight_stream)
     elif is_half:
         new = rounding.nearest(exact, variant.param_dtype)
     if compensates:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..compiler.averaging import AVERAGE
 from ..step.jobs import Groups
+from ..step.naming import describe_param
 
 
 @contextmanager
@@ -19,6 +21,14 @@ def averaged_weights(groups: Groups, state: Mapping[Tensor, Mapping[str, Any]]) 
     params = [param for group in groups if group.get("ema_decay") is not None for param in group["params"]]
     if not params:
         raise RuntimeError("no group keeps an average of its weights: set ema_decay, to 0.999 say")
+    for group in groups:
+        if group.get("ema_decay") is None and (trained := [param for param in group["params"] if param in state]):
+            warnings.warn(
+                f"{describe_param(groups, trained[0])} keeps its live value beside the others' averages: its group has "
+                "no ema_decay. Set that for each optimizer, or to 0 where the live weights are wanted",
+                stacklevel=5,
+            )
+            break
     params = [param for param in params if AVERAGE in state.get(param, ())]
     live = [param.detach().clone() for param in params]
     try:

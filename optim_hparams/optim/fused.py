@@ -165,13 +165,9 @@ class FusedOptimizer(ClippingOptimizer):
 
     def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """What the step reads of a group."""
-        settings = self._checker().read(group)
-        add_ons = settings["add_ons"] = {name: settings[name] for name in self._add_ons if name in settings}
-        style = settings["decay_style"] = self.decay_style_of(settings)
-        if add_ons.get("ema_decay") is not None:
-            add_ons["ema_decay"] = number("ema_decay", add_ons["ema_decay"], SHARE)
-        if style == L2 and add_ons.get("cautious_decay"):
-            raise ConfigError(_L2_IS_NOT_CAUTIOUS.format(type(self).__name__), ["cautious_decay"])
+        settings = self._read(group, self._add_ons)
+        settings["add_ons"] = {name: settings[name] for name in self._add_ons if name in settings}
+        settings["decay_style"] = self.decay_style_of(settings)
         for switch, reason in self._needs_more_than_8_bits.items() if self.state_dtype == "8bit" else ():
             if settings[switch]:
                 raise ConfigError(
@@ -220,11 +216,20 @@ class FusedOptimizer(ClippingOptimizer):
         seed = group.get("rounding_seed", 0)
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise ConfigError(f"expected a whole number from 0 to 2**63 - 1, got {brief(seed)}", ["rounding_seed"])
+        return cls._read(group, add_ons)
+
+    @classmethod
+    def _read(cls, group: Mapping[str, Any], add_ons: Sequence[str]) -> dict[str, Any]:
+        """A checked copy of what may be edited between steps. It runs at every step, so it must be quick."""
         settings = cls._checker().read(group)
-        if "ema_decay" in add_ons and group["ema_decay"] is not None:
-            settings["ema_decay"] = number("ema_decay", group["ema_decay"], SHARE)
-        if "cautious_decay" in add_ons and group["cautious_decay"] and cls.decay_style_of(settings) == L2:
-            raise ConfigError(_L2_IS_NOT_CAUTIOUS.format(cls.__name__), ["cautious_decay"])
+        if "ema_decay" in add_ons and settings.get("ema_decay") is not None:
+            settings["ema_decay"] = number("ema_decay", settings["ema_decay"], SHARE)
+        if "cautious_decay" in add_ons and settings.get("cautious_decay") and cls.decay_style_of(settings) == L2:
+            raise ConfigError(
+                f"{cls.__name__}'s L2 decay is added to the gradient, so it cannot be left out where the step "
+                "disagrees with it. Use an optimizer with scaled or decoupled decay, such as adamw",
+                ["cautious_decay"],
+            )
         return settings
 
     def _checked_settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -256,12 +261,6 @@ class FusedOptimizer(ClippingOptimizer):
             self._add_ons = [name for name in ADD_ONS if name not in self.defaults]
             for settings in (self.defaults, *self.param_groups):
                 settings.update({name: ADD_ONS[name] for name in self._add_ons if name not in settings})
-
-
-_L2_IS_NOT_CAUTIOUS = (
-    "{}'s L2 decay is added to the gradient, so it cannot be left out where the step disagrees with it. "
-    "Use an optimizer with scaled or decoupled decay, such as adamw"
-)
 
 
 def _checked_params(params: Any, names: list[str] | None) -> dict[str, Any]:

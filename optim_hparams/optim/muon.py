@@ -26,6 +26,7 @@ from ..checkpoint.fused import Upstream
 from ..compiler.decay import SCALED
 from ..rules import Rule, State, Value, on_matrices
 from ..rules.rule import Coefficients, Group
+from ..step.jobs import Part
 from .fused import FusedOptimizer
 from .options import TorchOptions
 from .orthogonalise import POLAR_EXPRESS, matrix_norms, orthogonalised
@@ -40,7 +41,7 @@ CHOICES = {
     "matrices": ("flatten", "stack"),
 }
 _NS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
-_NORMUON_EPS = 1e-10
+_EPS, _NORMUON_EPS = 1e-7, 1e-10
 
 
 def _as_matrices(group: Group, shape: Sequence[int]) -> tuple[int, int, int]:
@@ -86,9 +87,8 @@ def _orthogonal_update(x: Tensor, group: Group, row_var: Tensor | None) -> Tenso
     if group["iteration"] == "polar_express":
         x = orthogonalised(x.div_(1.02 * norms + 1e-6), POLAR_EXPRESS[: group["ns_steps"]]).to(real)
     else:
-        x = orthogonalised(x.div_(norms.clamp(min=group["eps"])), [group["ns_coefficients"]] * group["ns_steps"]).to(
-            real
-        )
+        polynomials = [group["ns_coefficients"]] * group["ns_steps"]
+        x = orthogonalised(x.div_(norms.clamp(min=group["eps"])), polynomials).to(real)
     if row_var is not None:
         row_var.lerp_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / columns, 1 - group["row_beta"])
         before = matrix_norms(x)
@@ -143,6 +143,7 @@ class Muon(FusedOptimizer, _TorchMuon):
         "row_beta": BELOW_ONE._replace(optional=True),
     }
     _upstream = Upstream(lacks_settings=("ns_dtype", "iteration", "row_beta", "matrices", "split"))
+    _cuts = ""
 
     def __init__(
         self,
@@ -152,7 +153,7 @@ class Muon(FusedOptimizer, _TorchMuon):
         momentum: float = 0.95,
         nesterov: bool = True,
         ns_coefficients: tuple[float, float, float] = _NS_COEFFICIENTS,
-        eps: float = 1e-7,
+        eps: float = _EPS,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
@@ -168,9 +169,16 @@ class Muon(FusedOptimizer, _TorchMuon):
         shapes = {"adjust_lr_fn": adjust_lr_fn, "row_beta": row_beta, "matrices": matrices, "split": split}
         super().__init__(params, {**defaults, **steps, **shapes}, **options)
 
+    def _parts(self) -> list[Part]:
+        # Shapes are checked against these two when the parameters are bound, so an edit must bind them again.
+        cuts = repr([(group["matrices"], group["split"]) for group in self._groups()])
+        if cuts != self._cuts:
+            self._binding, self._cuts = None, cuts
+        return super()._parts()
+
     @classmethod
-    def _check_settings(cls, group: Mapping[str, Any]) -> dict[str, Any]:
-        settings = super()._check_settings(group)
+    def _read(cls, group: Mapping[str, Any], add_ons: Sequence[str]) -> dict[str, Any]:
+        settings = super()._read(group, add_ons)
         for key, choices in CHOICES.items():
             if settings[key] is not None or key in ("ns_dtype", "iteration"):
                 with under(key):
@@ -179,10 +187,9 @@ class Muon(FusedOptimizer, _TorchMuon):
         most = len(POLAR_EXPRESS) if is_polar else 99
         if settings["ns_steps"] not in range(most + 1):
             raise ConfigError(f"expected a whole number up to {most}, got {brief(settings['ns_steps'])}", ["ns_steps"])
-        if is_polar and settings["ns_coefficients"] != _NS_COEFFICIENTS:
-            raise ConfigError(
-                "polar_express has coefficients of its own, so these would be ignored", ["ns_coefficients"]
-            )
+        for key, default in {"ns_coefficients": _NS_COEFFICIENTS, "eps": _EPS}.items():
+            if is_polar and settings[key] != default:
+                raise ConfigError(f"polar_express has its own {key}, so this would be ignored", [key])
         if not isinstance(sizes, Sequence) or not all(isinstance(size, int) and size > 0 for size in sizes):
             raise ConfigError(f"expected a list of sizes above 0, got {brief(sizes)}", ["split"])
         return {**settings, "ns_steps": int(settings["ns_steps"])}

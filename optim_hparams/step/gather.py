@@ -72,7 +72,8 @@ class FusedPart:
             if sum(len(job.positions) for job in jobs) < len(active):
                 raise RuntimeError(f"rule {binding.method.rule.name!r} gave different switches for one group and step")
         for job in jobs:
-            job.slots = job.positions[: 0 if job.is_held else None] + first_slot
+            measured = job.positions[:0] if job.is_held else job.positions  # a held parameter counts in no norm
+            job.slots = measured + first_slot
         return [job for job in jobs if job.new_state or not job.is_held]
 
     def _jobs(

@@ -49,7 +49,7 @@ class Stepper:
         with self.lock, unset_fake_temporarily():  # the step's own bookkeeping needs real numbers
             doubt = self.skips.catch_up(groups)
 
-            # 1. Gather this step's gradients and coefficients, and confirm that no tensor has moved. It writes nothing.
+            # 1. Gather gradients and coefficients, and confirm that no tensor has moved. No weight or state changes.
             jobs: list[Job] = []
             params: list[torch.Tensor] = []
             for part in parts:
@@ -71,8 +71,8 @@ class Stepper:
             if self.record is not None and policy.records:
                 slots = [slot for job in jobs for slot in job.slots.tolist()]
                 norms = self.meter.recorded_norms(ran or jobs, params, decision)[slots]
-                whole = None if self._why_busy else decision.grad_norm  # inside backward, it is one parameter's
-                grad_norm = None if whole is None else float(whole)
+                is_in_backward = self._why_busy is not None  # there, the measured norm is only one parameter's
+                grad_norm = None if is_in_backward or decision.grad_norm is None else float(decision.grad_norm)
                 self.record.add([params[slot] for slot in slots], norms, grad_norm, groups)
 
     def memory(self, policy: Policy) -> dict[str, Any]:

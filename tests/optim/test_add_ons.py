@@ -149,3 +149,32 @@ def test_a_users_own_setting_under_an_add_ons_name_keeps_its_meaning():
     set_grads(params, 0)
     optimizer.step()
     assert list(optimizer.state[params[0]]) == ["step", "square"]
+
+
+def test_averaging_only_some_groups_is_pointed_out():
+    params = random_params()
+    optimizer = optim.AdamW([{"params": params[:1], "ema_decay": 0.5}, {"params": params[1:]}])
+    train(optimizer, params, 1)
+    with pytest.warns(UserWarning, match="parameter 0 of group 1 keeps its live value"), optimizer.averaged():
+        pass
+
+
+def own_optimizer(name, weight, **options):
+    def direction(param, grad, state, c):
+        return getattr(state, name) * grad
+
+    own = type("Own", (optim.FusedOptimizer,), {"rule": Rule("own", {name: 3.0}, lambda *_: {}, direction=direction)})
+    weight.grad = torch.ones_like(weight)
+    return own([weight], {"lr": 1.0}, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("step", {}), ("weight_average", {"ema_decay": 0.5}), ("compensation", {"rounding": "kahan"})]
+)
+def test_a_rule_may_use_the_name_of_a_state_that_is_not_in_use(name, options):
+    weight = torch.ones(2, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=f"'{name}' itself"):
+        own_optimizer(name, weight, **options).step()
+    if options:
+        own_optimizer(name, weight).step()
+        assert weight.tolist() == [-2, -2]

@@ -234,3 +234,17 @@ def test_muon_keeps_small_updates_to_bf16_weights():
 def test_what_muon_cannot_take_is_refused(shape, arguments, message):
     with pytest.raises(ConfigError, match=message):
         optim.Muon([("w", torch.zeros(shape))], **arguments)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"iteration": "polar"}, {"ns_dtype": "float32"}, {"ns_steps": 2.5}, {"split": [1, 1]}]
+)
+def test_a_bad_edit_of_muons_settings_stops_the_step_before_it_begins(edit):
+    params = [torch.ones(3, 4)]
+    optimizer = optim.Muon(params)
+    train(optimizer, params, 1)
+    before = snapshot(optimizer)
+    optimizer.param_groups[0].update(edit)
+    with pytest.raises(ValueError, match=next(iter(edit))):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
