@@ -55,8 +55,12 @@ def write(tmp_path):
 @pytest.fixture
 def scratch_registry():
     """Whatever a test registers is gone afterwards."""
-    from optim_hparams import registry
+    from optim_hparams import registry, scheduler_registry
 
-    saved = {name: value.copy() if hasattr(value, "copy") else value for name, value in vars(registry).items()}
+    saved = [
+        (own, {name: value.copy() if hasattr(value, "copy") else value for name, value in vars(own).items()})
+        for own in (registry, scheduler_registry)
+    ]
     yield registry
-    vars(registry).update(saved)
+    for own, attributes in saved:
+        vars(own).update(attributes)

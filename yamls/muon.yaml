@@ -1,4 +1,4 @@
-# Muon on the hidden matrices and AdamW on the rest, as one optimizer. Muon needs torch 2.9 or later.
+# Muon on the hidden matrices and AdamW on the rest, as one optimizer.
 optimizer:
   adamw: {lr: 3e-3, weight_decay: 0.01}
 
@@ -6,8 +6,7 @@ param_groups:
   no_decay: [bias, norm, embedding]
   rules:
     hidden_matrices:
-      match: "blocks.*"  # both selectors must hold
-      ndim: 2
+      kind: hidden_matrix  # every matrix but the embeddings and the head
       optimizer:
         muon: {lr: 0.02, weight_decay: 0.01}
 

@@ -26,7 +26,7 @@ def read_with_settings(args: argparse.Namespace, record: Path | None = None) -> 
     """`record` is the recipe file of a run that is being resumed."""
     source = args.recipe_file or {}
     reading = read(source, args.recipe_overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
-    recorded = record and Settings.read(read(record, (), Lookup()).whole, argparse.Namespace())
+    recorded = Settings.read(read(record, (), Lookup()).whole, argparse.Namespace()) if record else None
     return Recipe._from_reading(reading), Settings.read(reading.whole, args, recorded)
 
 

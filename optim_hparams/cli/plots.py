@@ -21,13 +21,15 @@ from ..schedules.tracks import check_targets, drivers_of
 
 _POINTS = 2000
 _MOST_LABELS = 16
+_MOST_LAYER_LABELS = 32
+_DEAD_SHARE = 1e-6  # of the step's largest gradient norm, below which a layer counts as having none
 
 
-def _figure(rows: int) -> tuple[Any, list[Any]]:
+def _figure(heights: list[int]) -> tuple[Any, list[Any]]:
     from matplotlib.figure import Figure  # no pyplot, so no window and no global state
 
-    figure = Figure(figsize=(10, 1.5 + 2 * rows), layout="constrained")
-    axes = list(figure.subplots(rows, squeeze=False, sharex=True)[:, 0])
+    figure = Figure(figsize=(10, 1.5 + 1.8 * sum(heights)), layout="constrained")
+    axes = list(figure.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights)[:, 0])
     for axis in axes:
         axis.grid(alpha=0.3)
     axes[-1].set_xlabel("step")
@@ -38,11 +40,14 @@ def _save(figure: Any, path: str | Path) -> None:
     kind = Path(path).suffix[1:].lower() or "png"
     if kind not in figure.canvas.get_supported_filetypes():
         raise ConfigError(f"cannot draw a .{kind} file: use .png, .svg or .pdf")
+    for axis in (axis for axis in figure.axes if axis.get_yscale() == "log"):
+        if axis.get_ylim()[1] > 100 * axis.get_ylim()[0]:  # the decades say enough, and ticks are slow to lay out
+            axis.minorticks_off()
     with atomic_write(path) as stream:
         figure.savefig(stream, format=kind, dpi=110)
 
 
-def _draw_lines(axis: Any, steps: np.ndarray, lines: dict[str, np.ndarray], label: str) -> None:
+def _draw_lines(axis: Any, steps: np.ndarray, lines: dict[str, np.ndarray], label: str, is_smooth: bool = True) -> None:
     """One line for each name, with a legend beside the axis, and a log scale where they lie far apart."""
     from matplotlib import colormaps
 
@@ -50,9 +55,10 @@ def _draw_lines(axis: Any, steps: np.ndarray, lines: dict[str, np.ndarray], labe
     for number, (name, values) in enumerate(lines.items()):
         is_labelled = number % -(-len(lines) // _MOST_LABELS) == 0
         shown = textwrap.shorten(printable(name), 44, placeholder=" ...") if is_labelled else None
-        axis.plot(steps, values, color=colors[number], linewidth=1.1, label=shown and f" {shown}")
+        style = "--" if is_smooth and number % 2 else "-"  # so that a line shows through one that covers it
+        axis.plot(steps, values, style, color=colors[number], linewidth=1.2, label=shown and f" {shown}")
     axis.set_ylabel(label)
-    peaks = [np.nanmax(values, initial=0) for values in lines.values()]
+    peaks = [values[np.isfinite(values)].max(initial=0) for values in lines.values()]
     if min(peaks) > 0 and max(peaks) > 30 * min(peaks):
         axis.set(yscale="log", ylim=(min(peaks) / 30, max(peaks) * 2))
     for text in axis.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="x-small", frameon=False).get_texts():
@@ -66,7 +72,7 @@ def plot_schedules(path: str, plan: Plan, clip: ClipHparams | None, times: Timet
         check_targets(groups, labels, [track for track in times.tracks if track.field != "lr" or track.only])
         drivers = [drivers_of(group, own, times.tracks) for group, own in zip(groups, labels)]
     shown = list(dict.fromkeys(["lr", *(field for own in drivers for field in own)]))
-    figure, axes = _figure(len(shown) + bool(clip and clip.threshold))
+    figure, axes = _figure([1] * (len(shown) + bool(clip and clip.threshold)))
     for axis, field in zip(axes, shown):
         names: dict[bytes, list[str]] = defaultdict(list)  # groups with one course share a line
         for group, own in zip(groups, drivers):
@@ -74,7 +80,11 @@ def plot_schedules(path: str, plan: Plan, clip: ClipHparams | None, times: Timet
             course = [own[field].value(base, step) if field in own else base for step in steps.tolist()]
             if field == "lr" or not math.isnan(base):
                 names[np.array(course).tobytes()].append(group["name"])
-        _draw_lines(axis, steps, {", ".join(own): np.frombuffer(course) for course, own in names.items()}, field)
+        lines = {
+            "all groups" if len(own) == len(groups) else ", ".join(own): np.frombuffer(course)
+            for course, own in names.items()
+        }
+        _draw_lines(axis, steps, lines, field)
     if clip and clip.threshold:
         thresholds = np.array([clip.threshold * (times.clip(step) if times.clip else 1) for step in steps.tolist()])
         axes[-1].plot(steps, thresholds, color="tab:red")
@@ -83,9 +93,9 @@ def plot_schedules(path: str, plan: Plan, clip: ClipHparams | None, times: Timet
 
 
 def plot_history(path: Path, history: dict[str, Any]) -> None:
-    """A spike shows in the gradient norm, and a dead layer as a dark row of the map below it."""
+    """A spike shows in the gradient norm, and a dead layer as a red row of the map below it."""
     figures, layers = history.get("figures", {}), history.get("layers", {})
-    figure, axes = _figure(2 + 2 * bool(figures) + bool(layers))
+    figure, axes = _figure([1, 1] + [1, 1] * bool(figures) + [1 + (len(layers) > 10)] * bool(layers))
     axes[0].plot(history["loss"], linewidth=0.8)
     is_wide = 0 < 10 * min(history["loss"], default=0) < max(history["loss"], default=0)
     axes[0].set(ylabel="training loss", yscale="log" if is_wide else "linear")
@@ -109,23 +119,31 @@ def plot_history(path: Path, history: dict[str, Any]) -> None:
             skipped, np.full(len(skipped), 0.95), "kv", transform=axes[2].get_xaxis_transform(), label="skipped"
         )
         axes[2].legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="x-small", frameon=False)
-    _draw_lines(axes[3], steps, of_groups("update_ratio"), "update / weight")
+    _draw_lines(axes[3], steps, of_groups("update_ratio"), "update / weight", is_smooth=False)
     if layers:
         _draw_layers(figure, axes[4], steps, layers)
     _save(figure, path)
 
 
 def _draw_layers(figure: Any, axis: Any, steps: np.ndarray, layers: dict[str, list[float]]) -> None:
+    from matplotlib import colormaps
     from matplotlib.colors import LogNorm
 
-    norms = np.nan_to_num(np.array(list(layers.values()), float), posinf=0)
-    top = max(norms.max(), 1e-30)
+    norms = np.array(list(layers.values()), float)
+    is_finite = np.isfinite(norms)
+    is_dead = norms <= _DEAD_SHARE * np.where(is_finite, norms, 0).max(0)
+    alive = norms[is_finite & ~is_dead]
+    low, high = np.percentile(alive, [1, 100]) if alive.size else (1.0, 1.0)
+    colors = colormaps["viridis"].with_extremes(under="red", bad="white")
+    shown = np.where(is_dead, low / 10, np.where(is_finite, norms.clip(low), np.nan))
     extent = steps[0] - 0.5, steps[-1] + 0.5, len(layers) - 0.5, -0.5
-    scale = LogNorm(top / 1e6, top)
-    image = axis.imshow(norms.clip(top / 1e6), "magma", scale, "auto", "nearest", extent=extent)
-    every = -(-len(layers) // _MOST_LABELS)
-    axis.set_yticks(
-        range(0, len(layers), every), list(map(printable, layers))[::every], fontsize="xx-small", parse_math=False
-    )
+    scale = LogNorm(low / 1.1, high * 1.1)
+    image = axis.imshow(shown, cmap=colors, norm=scale, aspect="auto", interpolation="nearest", extent=extent)
+    every, names = -(-len(layers) // _MOST_LAYER_LABELS), list(map(printable, layers))
+    axis.set_yticks(range(0, len(layers), every), names[::every], fontsize="x-small", parse_math=False)
     axis.grid(False)
-    figure.colorbar(image, cax=axis.inset_axes((1.02, 0, 0.02, 1)), label="gradient norm of each layer")
+    bar = axis.inset_axes((1.02, 0, 0.02, 1))
+    figure.colorbar(image, cax=bar, extend="min", label="gradient norm of each layer (red: none)")
+    if dead := [name for name, row in zip(names, is_dead[:, -(len(steps) // 20 + 1) :]) if row.all()]:
+        title = textwrap.shorten(f"no gradient at the end ({len(dead)}): {', '.join(dead)}", 100, placeholder=" ...")
+        axis.set_title(title, color="red", fontsize="small", loc="left", parse_math=False)

@@ -66,7 +66,10 @@ def _section(cls: Any, **special: Schema) -> Schema:
 
 
 def _choice(classes: Mapping[str, Any]) -> Schema:
-    properties = {key: _section(cls) for key, cls in classes.items()}
+    properties = {}
+    for key, cls in classes.items():
+        words = {name: _any_of({"enum": list(own)}, _REFERENCE) for name, own in getattr(cls, "_words", {}).items()}
+        properties[key] = _section(cls, **words)
     named = {"type": "object", "properties": properties, "additionalProperties": False, "maxProperties": 1}
     return _any_of(named, {"enum": list(classes)})
 

@@ -3,14 +3,15 @@
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Union
+from typing import Any, ClassVar, NamedTuple, Union
 
 from torch.optim import Optimizer
 
 from .._decode import field_type
-from .._errors import ConfigError, fold, under
+from .._errors import ConfigError, choose, fold, under
 from ..schedules import Scheduler, shapes
 from ..schedules.plateau import Plateau
 from ..schedules.shapes import Schedule
@@ -41,6 +42,7 @@ class SchedulerHparams(CheckedHparams):
     """A schedule: a linear warm-up, then a shape. A subclass of your own defines `factor`."""
 
     _listed_last = ("field", "only", "t_hold", "round_warmup_up")
+    _words: ClassVar[dict[str, tuple[str, ...]]] = {}  # the choices of each field that takes one of a few words
 
     t_warmup: TimeText = described("Length of the warm-up.", "0ba")
     alpha_warmup: float = described("Factor at the start of the warm-up.", 0.0)
@@ -57,12 +59,15 @@ class SchedulerHparams(CheckedHparams):
                 elif getattr(self, name) is not None or not field_type(annotations_of(type(self))[name]).is_optional:
                     setattr(self, name, standard_time(getattr(self, name)))
         super().__post_init__()
+        for name, words in self._words.items():
+            with under(name):
+                setattr(self, name, choose(name, getattr(self, name), words))
         self._require_at_least(0, "alpha_warmup", "alpha", "alpha_i", "alpha_f", "gamma", "power")
         self._require_at_least(1, "t_mult")
         self.field = "lr" if fold(self.field) == "lr" else self.field
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"only": [], **state})  # 0.1.0 had no `only`, and a list has no default on the class
+        self.__dict__ = {"only": [], **state}  # 0.1.0 had no `only`, and a list has no default on the class
 
     def factor(self, step: float, run: Run) -> float:
         """The factor for update number `step`, once the warm-up is over."""
@@ -97,7 +102,12 @@ class SchedulerHparams(CheckedHparams):
         schedule: Schedule = partial(shapes.warmed_up, warmup, self.alpha_warmup, self._first(shape, warmup), shape)
         if period := self._steps(clock, "t_hold"):
             schedule = partial(shapes.held, period, schedule)
-        track = Track(schedule, self.field, tuple(self.only), getattr(self, "values", None) is not None, (warmup,))
+        corners = [warmup]
+        for time in self._all_times():
+            with suppress(ConfigError):  # the shape has asked for those that it needs
+                corners.append(clock.steps(time))
+        is_absolute = getattr(self, "values", None) is not None
+        track = Track(schedule, self.field, tuple(self.only), is_absolute, tuple(corners))
         return track, [shape] if isinstance(shape, Plateau) else []
 
     def _shape(self, clock: Clock, warmup: float) -> Schedule:
@@ -111,9 +121,12 @@ class SchedulerHparams(CheckedHparams):
     def _time_fields(cls) -> list[str]:
         return [name for name, kind in annotations_of(cls).items() if field_type(kind).items == (str, int)]
 
-    def _units(self) -> set[str]:
+    def _all_times(self) -> list[str]:
         given = (getattr(self, name) for name in self._time_fields())
-        return {parse_time(time).unit for own in given for time in (own if isinstance(own, list) else [own]) if time}
+        return [time for own in given for time in (own if isinstance(own, list) else [own]) if time]
+
+    def _units(self) -> set[str]:
+        return {parse_time(time).unit for time in self._all_times()}
 
     def _can_scale_clip(self) -> bool:
         return getattr(self, "values", None) is None

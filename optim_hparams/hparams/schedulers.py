@@ -2,16 +2,15 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from functools import partial
-from typing import Optional
+from typing import Any, ClassVar, Optional
 
-from .._errors import ConfigError, choose, under
+from .._errors import ConfigError, under
 from ..schedules import shapes
 from ..schedules.plateau import Plateau
 from ..schedules.shapes import Schedule
 from ..schedules.time import Clock
-from ..schedules.tracks import Track
 from .base import described
 from .schedule import SchedulerHparams, TimeText
 
@@ -21,6 +20,7 @@ from .schedule import SchedulerHparams, TimeText
 _FINAL = "Factor at the end."
 _GAMMA = "What each drop multiplies the factor by."
 _FROM_STEP_0 = "The decay counts from step 0, and the warm-up hides its start, as in timm."
+_FACTORS = "The factor at each time."
 _END = "When the schedule ends."
 
 
@@ -90,10 +90,7 @@ class WarmupStableDecayHparams(_DecayHparams):
     t_decay: TimeText = described("Length of the final decay.", example="10%")
     shape: str = described("Of the decay: linear, cosine or sqrt.", "linear")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        with under("shape"):
-            self.shape = choose("shape", self.shape, ("linear", "cosine", "sqrt"))
+    _words: ClassVar = {"shape": ("linear", "cosine", "sqrt")}
 
     def _shape(self, clock: Clock, warmup: float) -> Schedule:
         end = self._steps(clock, "t_max")
@@ -180,14 +177,14 @@ class PiecewiseHparams(SchedulerHparams):
     """Through `factors`, or absolute `values`, at the times `at`."""
 
     at: list[TimeText] = described("The times, in order.", example=[0, "10%"])
-    factors: Optional[list[float]] = described("The factor at each time.", None)
+    factors: Optional[list[float]] = described(_FACTORS, None)
     values: Optional[list[float]] = described("In place of factors, the value itself at each time.", None)
     shape: str = described("Between the times: linear, cosine or step.", "linear")
 
+    _words: ClassVar = {"shape": ("linear", "cosine", "step")}
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        with under("shape"):
-            self.shape = choose("shape", self.shape, ("linear", "cosine", "step"))
         if (self.factors is None) == (self.values is None):
             raise ConfigError("give either `factors` or `values`, with one number for each time in `at`")
         key, levels = ("values", self.values) if self.factors is None else ("factors", self.factors)
@@ -196,9 +193,12 @@ class PiecewiseHparams(SchedulerHparams):
         if min(levels) < 0 and (key == "factors" or self.field == "lr"):
             raise ConfigError(f"must be at least 0, got {min(levels):g}", [key])
 
-    def _track(self, clock: Clock) -> tuple[Track, list[Plateau]]:
-        track, plateaus = super()._track(clock)
-        return track._replace(corners=(*track.corners, *self._times(clock))), plateaus
+    @classmethod
+    def dump(cls, *args: Any, **kwargs: Any) -> None:
+        """yahp's template shows examples of required fields only, and one without `factors` would not load."""
+        example = ("factors", list[float], described(_FACTORS, [0.0, 1.0]))
+        with_example: Any = make_dataclass(cls.__name__, [example], bases=(cls,), kw_only=True)
+        super(PiecewiseHparams, with_example).dump(*args, **kwargs)
 
     def _times(self, clock: Clock) -> list[float]:
         with under("at"):
@@ -230,10 +230,10 @@ class PlateauHparams(SchedulerHparams):
     cooldown: int = described("How many metrics after a drop are not counted.", 0)
     alpha_f: float = described("The lowest factor.", 0.0)
 
+    _words: ClassVar = {"mode": ("min", "max")}
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        with under("mode"):
-            self.mode = choose("mode", self.mode, ("min", "max"))
         self._require_at_least(0, "factor", "patience", "threshold", "cooldown")
         if self.factor >= 1:
             raise ConfigError(f"must be below 1, got {self.factor:g}", ["factor"])

@@ -41,8 +41,8 @@ def set_value(group: Group, field: str, value: float) -> None:
         group["betas"] = tuple(value if name == field else old for name, old in zip(_BETAS, group["betas"]))
     elif isinstance(group[field], Tensor):
         group[field].fill_(value)
-    else:
-        group[field] = value
+    else:  # a count, such as Muon's ns_steps, stays an int
+        group[field] = int(value) if isinstance(group[field], int) and value % 1 == 0 else value
 
 
 def base_of(group: Mapping[str, Any], field: str) -> float | None:

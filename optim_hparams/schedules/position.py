@@ -28,7 +28,7 @@ class Position:
 
     def resume(self, step: int, seen: Mapping[str, float]) -> int:
         """The step to go on from, given the saved one."""
-        if self.unit in seen:
+        if self.unit is not None and self.unit in seen:
             step = round(seen[self.unit] / self.per_step[self.unit])
         self._surplus = {unit: seen[unit] - step * size for unit, size in self.per_step.items() if unit in seen}
         return step

@@ -56,6 +56,9 @@ class Scheduler(LRScheduler):
         position: Converts between steps, samples and tokens.
     """
 
+    _is_resized = False  # whether the last load came from a run with another batch size
+    _lrs_once_scheduled: Collection[int] = ()  # until the next step, the groups whose lr the loaded run scheduled
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -72,7 +75,6 @@ class Scheduler(LRScheduler):
         self.max_steps = total_steps  # Accelerate would stop a scheduler that has a `total_steps`
         self._tracks = [*([Track(schedule)] if schedule else []), *tracks]
         self._plateaus, self._position = list(plateaus), position or Position()
-        self._has_lost_schedule = False  # until the next step, if the loaded run had a schedule and this has none
         self._loaded_lrs: list[float] | None = None  # from a checkpoint of the optimizer, until they are compared
         self._has_loaded = False  # until the next step
         if schedule is not None and any(group.get("lr") is None for group in optimizer.param_groups):
@@ -109,7 +111,7 @@ class Scheduler(LRScheduler):
     def step(self, epoch: int | None = None) -> None:
         self._finish_loading()
         self._take_in_edits()
-        self._has_lost_schedule = self._has_loaded = False
+        self._lrs_once_scheduled, self._has_loaded = (), False
         super().step(epoch)  # for its count and its warnings
         self._apply()
 
@@ -124,8 +126,11 @@ class Scheduler(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         """Only the position: the shapes come from the recipe, and the base values from the optimizer."""
-        sets_lr = any("lr" in account.drivers for account in self._accounts)
+        scheduled = [number for number, account in enumerate(self._accounts) if "lr" in account.drivers]
+        sets_lr = bool(scheduled)
         more: dict[str, Any] = self._position.seen(self.last_epoch)
+        if 0 < len(scheduled) < len(self._accounts):
+            more["lr_groups"] = scheduled
         if self._plateaus:
             more["plateaus"] = [plateau.progress() for plateau in self._plateaus]
         state = {"format_version": FORMAT_VERSION, "last_epoch": self.last_epoch}
@@ -150,7 +155,8 @@ class Scheduler(LRScheduler):
         for number, plateau in enumerate(self._plateaus):
             saved = more.get("plateaus", ())
             plateau.resume(saved[number]) if number < len(saved) else plateau.__post_init__()
-        self._has_loaded, self._has_lost_schedule = True, bool(sets_lr)
+        self._has_loaded = True
+        self._lrs_once_scheduled = more.get("lr_groups", range(len(self.optimizer.param_groups))) if sets_lr else ()
         self._apply()
         self._finish_loading()
 
@@ -189,17 +195,24 @@ class Scheduler(LRScheduler):
         """Keep in proportion what someone else has written to a scheduled field, as torch's schedulers do."""
         for account in self._accounts:
             for field, written in account.written.items():
-                if (value := fields.value_of(account.group, field)) != written:
-                    factor = account.drivers[field].factor(self._position.exact(self.last_epoch))
+                if (value := fields.value_of(account.group, field)) == written:
+                    continue
+                account.written[field], driver = value, account.drivers[field]
+                if driver.values is None:
+                    factor = driver.factor(self._position.exact(self.last_epoch))
                     fields.set_base(account.group, field, value / (factor or 1.0))  # at 0, it can only mean the base
-                    account.written[field] = value
+                else:
+                    message = f"{field} was changed from outside, but its schedule gives `values`, which replace that"
+                    warnings.warn(f"{message}. With `factors`, the change would be kept in proportion", stacklevel=3)
 
     def _apply(self, accounts: Sequence[_Account] | None = None) -> None:
         self._update_accounts()
         step = self._position.exact(self.last_epoch)
-        for account in self._accounts if accounts is None else accounts:
+        for number, account in enumerate(self._accounts):
             group = account.group
-            if self._has_lost_schedule and "lr" not in account.drivers and "initial_lr" in group:
+            if accounts is not None and not any(account is own for own in accounts):
+                continue
+            if number in self._lrs_once_scheduled and "lr" not in account.drivers and "initial_lr" in group:
                 fields.set_value(group, "lr", float(group["initial_lr"]))
             for field, driver in account.drivers.items():
                 if (base := fields.base_of(group, field)) is None:
@@ -255,8 +268,6 @@ class Scheduler(LRScheduler):
                 cause = "the optimizer was loaded without the scheduler. Load the scheduler's state_dict too"
             message = f"the checkpoint was saved at lr {moved[0]:.4g}, but step {self.last_epoch} has {moved[1]:.4g}"
             warnings.warn(f"{message}: {cause}", stacklevel=3)
-
-    _is_resized = False  # whether the last load came from a run with another batch size
 
 
 def _weakly(method: Callable[[], None]) -> Callable[..., None]:

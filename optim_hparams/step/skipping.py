@@ -66,7 +66,9 @@ class Verdict:
 
     @property
     def is_spike(self) -> bool:
-        return self._spike_limit < np.inf and self._spike_limit < self._grad_norm < np.inf
+        if self._grad_norm is None or self._spike_limit == np.inf:  # first, so as not to wait for the device
+            return False
+        return self._spike_limit < float(self._grad_norm) < np.inf
 
     def is_known(self) -> bool:
         return isinstance(self.proceed, bool) or self.readback.is_ready()

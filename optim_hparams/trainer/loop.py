@@ -62,6 +62,9 @@ class Trainer:
         if isinstance(self.optimizer, ClippingOptimizer):
             return {"state_dict": saved, "hparams": "config"}
         groups = [{**old, **new, "params": old["params"]} for old, new in zip(saved["param_groups"], configured)]
+        for group, old in zip(groups, saved["param_groups"]):
+            if old.get("initial_lr"):  # the same point of the schedule, on the new base
+                group["lr"] = old["lr"] * (group["initial_lr"] / old["initial_lr"])
         return {"state_dict": {**saved, "param_groups": groups}}
 
     def run(self, folder: Path | None, save_every: int | None) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def command(capsys):
 def test_list_shows_source_and_fusing(command):
     rows = {line.split()[0]: line.split()[1:3] for line in command("list")[1].splitlines() if line.strip()}
     assert set(registry) <= set(rows)
-    assert [rows[key] for key in ("lion", "adafactor", "lamb")] == [
+    assert [rows[key] for key in ("lamb", "adagrad", "yogi")] == [
         ["optim_hparams", "yes"],
         ["torch", "no"],
         ["torch-optimizer", "no"],
@@ -89,17 +89,29 @@ def test_explain_prints_the_plan_and_draws_it(command, tmp_path):
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_explain_draws_every_scheduled_field(command, tmp_path, drawn):
+    words = "--model", "tests.helpers:mlp", "--total-steps", 100, "--plot", tmp_path / "plan.svg"
+    assert command("explain", "-f", YAMLS / "gpt_pretraining.yaml", *words)[0] == 0
+    at_step_5 = {axis.get_ylabel(): [line.get_ydata()[5] for line in axis.lines] for axis in drawn[0].axes}
+    expected = {"lr": [3e-3, 0.02], "momentum": [0.9], "weight_decay": [0, 0.19], "clip threshold (norm)": [1]}
+    assert at_step_5 == {field: pytest.approx(values) for field, values in expected.items()}
+
+
 def test_the_schema_accepts_our_files_and_rejects_mistakes(command):
     jsonschema = pytest.importorskip("jsonschema")
     schema = json.loads(command("schema")[1])
     jsonschema.Draft7Validator.check_schema(schema)
     validator = jsonschema.Draft7Validator(schema)
     for path in YAMLS.glob("*.yaml"):
-        if path.stem != "muon" or "muon" in registry:
-            validator.validate(yaml.safe_load(path.read_text()))
-            validator.validate(Recipe.load(path).to_dict())
+        validator.validate(yaml.safe_load(path.read_text()))
+        validator.validate(Recipe.load(path).to_dict())
     mistakes = ["optimizer: adamww", "optimizer: {sgd: {lr: fast}}", "clip: {treshold: 1}", "kernel: {backend: gpu}"]
-    assert [validator.is_valid(yaml.safe_load(text)) for text in mistakes] == [False] * 4
+    mistakes += [
+        "scheduler: {piecewise: {value: [1]}}",
+        "scheduler: {wsd: {shape: round}}",
+        "scheduler: {plateau: {mode: 1}}",
+    ]
+    assert [text for text in mistakes if validator.is_valid(yaml.safe_load(text))] == []
 
 
 def test_doctor_checks_each_back_end_and_says_why_one_is_missing(command, monkeypatch):

@@ -1,4 +1,7 @@
+import errno
+import itertools
 import json
+import os
 import subprocess
 import sys
 import time
@@ -6,7 +9,7 @@ import time
 import pytest
 import torch
 
-from optim_hparams import Recipe, registry
+from optim_hparams import Recipe
 from optim_hparams.cli import main
 from optim_hparams.trainer import Task
 from tests.helpers import ROOT, assert_identical, environment, mlp, noise, run_python
@@ -25,9 +28,8 @@ def weights(folder):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "yamls").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.usefixtures("undrawn")
 def test_every_shipped_recipe_learns_the_digits(path, tmp_path, capsys):
-    if path.stem == "muon" and "muon" not in registry:
-        pytest.skip("this torch has no Muon")
     flags, least = (["--lr", "2e-3"], 0.97) if path.stem == "decoupled_adamw" else ([], 0.95)
     assert main(["train", "-f", str(path), *flags, "-o", str(tmp_path), "--device", "cpu"]) == 0
     assert json.loads((tmp_path / "metrics.json").read_text())["held_out_accuracy"] >= least
@@ -67,6 +69,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
 
 @pytest.mark.filterwarnings("always")
 @pytest.mark.parametrize("optimizer", ["adamw", "adagrad"])
+@pytest.mark.usefixtures("undrawn")
 def test_overrides_beside_resume_take_effect_with_a_warning(optimizer, tmp_path, capsys):
     assert (
         main(["train", "--optimizer", optimizer, "--lr", "0.1", "--max_duration", "4", *TOY, "-o", str(tmp_path)]) == 0
@@ -74,6 +77,80 @@ def test_overrides_beside_resume_take_effect_with_a_warning(optimizer, tmp_path,
     assert main(["train", "--resume", str(tmp_path), "--lr", "0.2", "--max_duration", "6"]) == 0
     assert "warning: the recipe differs" in capsys.readouterr().err
     assert json.loads((tmp_path / "metrics.json").read_text())["history"]["lr"] == [0.1] * 4 + [0.2] * 2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("optimizer", ["adamw", "adagrad"])
+@pytest.mark.usefixtures("undrawn")
+def test_a_resume_remembers_the_flags_and_warns_of_nothing(optimizer, tmp_path, monkeypatch):
+    schedules = "[{linear_decay: {t_warmup: 2}}, {plateau: {patience: 0, mode: max}}]"
+    (path := tmp_path / "run.yaml").write_text(f"optimizer: {optimizer}\nscheduler: {schedules}\nmax_duration: 16")
+    words = ["train", "-f", str(path), *TOY, "--seed", "3", "-o"]
+    assert main([*words, str(tmp_path / "whole")]) == 0
+    with monkeypatch.context() as patch:
+        fail_a_save(patch, KeyboardInterrupt(), after=3)
+        assert main([*words, str(tmp_path / "cut")]) == 130
+    (tmp_path / "cut" / ".left.partial").touch()
+    assert main(["train", "-f", str(path), "--resume", str(tmp_path / "cut"), "--device", "cpu"]) == 0
+    assert_identical(weights(tmp_path / "cut"), weights(tmp_path / "whole"))
+    assert sorted(os.listdir(tmp_path / "cut")) == sorted(os.listdir(tmp_path / "whole"))
+    assert "seed: 3" in (tmp_path / "cut" / "recipe.yaml").read_text()
+
+
+def fail_a_save(monkeypatch, error, after):
+    """The recipe is the first file that is written, and checkpoints follow."""
+    calls = []
+
+    def fsync(descriptor):
+        calls.append(descriptor)
+        if len(calls) > after + 1:
+            raise error
+
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
+def test_a_full_disk_and_an_empty_checkpoint_give_one_line(tmp_path, monkeypatch, capsys):
+    fail_a_save(monkeypatch, OSError(errno.ENOSPC, "No space left on device"), after=2)
+    assert main(["train", *RECIPE, *TOY, "-o", str(tmp_path)]) == 2
+    assert "No space left on device" in capsys.readouterr().err.splitlines()[-1]
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint.pt", "recipe.yaml"]
+    assert torch.load(tmp_path / "checkpoint.pt", weights_only=True)["scheduler"]["last_epoch"] == 4
+    (tmp_path / "checkpoint.pt").write_bytes(b"")
+    assert main(["train", "--resume", str(tmp_path)]) == 2
+    assert "empty or cut short" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_the_data_is_shuffled_once_an_epoch(tmp_path, monkeypatch):
+    calls, randperm = [], torch.randperm
+    monkeypatch.setattr(torch, "randperm", lambda *args, **kwargs: calls.append(args) or randperm(*args, **kwargs))
+    assert main(["train", *RECIPE, *TOY, "--max_duration", "3ep", "-o", str(tmp_path)]) == 0
+    assert len(calls) == 3
+
+
+def troubled(size=1000.0):
+    """Step 12's loss is `size` times too large, and from step 20 the Tanh is saturated."""
+    task, steps = toy(), itertools.count()
+
+    def loss(outputs, targets):
+        if (step := next(steps)) == 20:
+            task.model[0][2].bias.data.fill_(100)
+        return task.loss(outputs, targets) * (float(size) if step == 12 else 1)
+
+    return Task(task.model, task.train_data, loss)
+
+
+@pytest.mark.filterwarnings("ignore:skipped a step")
+@pytest.mark.parametrize("size", ["1000", "nan"])
+def test_a_spike_and_dead_layers_are_saved_and_drawn(size, tmp_path, drawn):
+    words = ["train", "--optimizer", "adamw", "--clip.spike_sigma=20", "--clip.spike_window=16", "--max_duration=30"]
+    task = ["--task", f"{__name__}:troubled", "--task-arg", f"size={size}"]
+    assert main([*words, *TOY, *task, "-o", str(tmp_path)]) == 0
+    history = json.loads((tmp_path / "metrics.json").read_text())["history"]
+    assert history["figures"]["skipped_steps"] == [0] * 12 + [1] * 18
+    assert [norm > 0 for norm in history["layers"]["0.2"][19:22]] == [True, True, False]
+    assert list(drawn[0].axes[2].lines[1].get_xdata()) == [12]
+    assert drawn[0].axes[4].get_title("left") == "no gradient at the end (3): 0.0, 0.1, 0.2"
 
 
 def test_torchrun_gives_the_single_process_result(tmp_path):

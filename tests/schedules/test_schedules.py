@@ -152,7 +152,7 @@ def test_the_clip_threshold_follows_its_schedule():
         assert model.weight.item() == expected
 
 
-@pytest.mark.parametrize("key", ON_ANY_SHAPE)
+@pytest.mark.parametrize("key", [key for key in ON_ANY_SHAPE if not key.startswith("adafactor")])  # no momentum
 def test_one_cycle_drives_ours_as_it_drives_torchs(key):
     params = random_params()
     optimizers = make(key, params), torch.optim.SGD(random_params(), momentum=0.9)
@@ -192,8 +192,9 @@ def test_a_run_resumed_without_its_schedule_takes_the_base_lr(order):
         lambda: optimizer.load_state_dict(ended.optimizer.state_dict(), hparams="config"),
         lambda: scheduler.load_state_dict(ended.state_dict()),
     ]
-    for load in loads[order]:
-        load()
+    with pytest.warns(UserWarning, match="saved at lr 0, but step 3 has 0.5"):
+        for load in loads[order]:
+            load()
     assert optimizer.param_groups[0]["lr"] == 0.5
     optimizer.param_groups[0]["lr"] = 0.1
     optimizer.step()

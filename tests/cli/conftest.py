@@ -1,0 +1,17 @@
+import pytest
+
+from optim_hparams.cli import plots, train
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The figures that commands save."""
+    figures, save = [], plots._save
+    monkeypatch.setattr(plots, "_save", lambda figure, path: figures.append(figure) or save(figure, path))
+    return figures
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing takes longer than a toy's training."""
+    monkeypatch.setattr(train, "plot_history", lambda path, history: None)
