@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -39,7 +40,10 @@ class UnfusedRestorer(Restorer):
                 if shapes.get(name, shape) != shape:
                     found = tuple(shapes[name])
                     raise ValueError(f"its shape is {tuple(param.shape)}, but the saved {name!r} has shape {found}")
-        return copy.deepcopy(dict(saved))
+        try:
+            return copy.deepcopy(dict(saved))
+        except NotImplementedError:  # torchao's quantised tensors can be saved, but not cloned
+            return pickle.loads(pickle.dumps(dict(saved)))
 
     def _shapes_after_a_step(self, param: Tensor, group: Group) -> dict[str, torch.Size]:
         """Ask the class, by stepping a stand-in. If it cannot be asked, its own load is left to judge."""

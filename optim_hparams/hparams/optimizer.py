@@ -8,7 +8,7 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, ClassVar, Optional
+from typing import TYPE_CHECKING, Any, ClassVar, Optional
 
 import torch
 from torch import Tensor
@@ -35,6 +35,12 @@ class OptimizerHparams(CheckedHparams):
     """An optimizer's settings. A subclass sets `optimizer_cls` and has a field for each argument to pass on."""
 
     optimizer_cls: ClassVar[type[Optimizer]] = Optimizer
+
+    if TYPE_CHECKING:  # which subclass a name or a file gives is known only when the program runs
+
+        def __init__(self, *args: Any, **fields: Any) -> None: ...
+        def __getattr__(self, field: str) -> Any: ...
+        def __setattr__(self, field: str, value: Any) -> None: ...
 
     def __post_init__(self) -> None:
         super().__post_init__()

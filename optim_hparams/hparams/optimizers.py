@@ -1,7 +1,8 @@
 """The built-in optimizers' dataclasses. The fields are written out so that editors and type checkers see them."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Optional
+from typing import TYPE_CHECKING, Optional
 
 from ..optim import (
     LARS,
@@ -27,6 +28,12 @@ from .signature import auto, help_for
 
 # ruff: noqa: UP045  # yahp takes no `X | None`
 
+if TYPE_CHECKING:  # a tuple is as good as a list, but yahp knows only lists
+    Floats = Sequence[float]
+    Integers = Sequence[int]
+else:
+    Floats, Integers = list[float], list[int]
+
 
 @dataclass
 class AdamHparams(FusedHparams):
@@ -35,7 +42,7 @@ class AdamHparams(FusedHparams):
     optimizer_cls = Adam
 
     lr: float = auto(Adam, "lr")
-    betas: list[float] = auto(Adam, "betas")
+    betas: Floats = auto(Adam, "betas")
     eps: float = auto(Adam, "eps")
     weight_decay: float = auto(Adam, "weight_decay")
     amsgrad: bool = auto(Adam, "amsgrad")
@@ -48,7 +55,7 @@ class AdamWHparams(FusedHparams):
     optimizer_cls = AdamW
 
     lr: float = auto(AdamW, "lr")
-    betas: list[float] = auto(AdamW, "betas")
+    betas: Floats = auto(AdamW, "betas")
     eps: float = auto(AdamW, "eps")
     weight_decay: float = auto(AdamW, "weight_decay")
     amsgrad: bool = auto(AdamW, "amsgrad")
@@ -61,7 +68,7 @@ class DecoupledAdamWHparams(FusedHparams):
     optimizer_cls = DecoupledAdamW
 
     lr: float = auto(DecoupledAdamW, "lr")
-    betas: list[float] = auto(DecoupledAdamW, "betas")
+    betas: Floats = auto(DecoupledAdamW, "betas")
     eps: float = auto(DecoupledAdamW, "eps")
     weight_decay: float = auto(DecoupledAdamW, "weight_decay")
     amsgrad: bool = auto(DecoupledAdamW, "amsgrad")
@@ -74,7 +81,7 @@ class RAdamHparams(FusedHparams):
     optimizer_cls = RAdam
 
     lr: float = auto(RAdam, "lr")
-    betas: list[float] = auto(RAdam, "betas")
+    betas: Floats = auto(RAdam, "betas")
     eps: float = auto(RAdam, "eps")
     weight_decay: float = auto(RAdam, "weight_decay")
     decoupled_weight_decay: bool = auto(RAdam, "decoupled_weight_decay")
@@ -143,7 +150,7 @@ class LionHparams(FusedHparams):
     optimizer_cls = Lion
 
     lr: float = auto(Lion, "lr")
-    betas: list[float] = auto(Lion, "betas")
+    betas: Floats = auto(Lion, "betas")
     weight_decay: float = auto(Lion, "weight_decay")
 
 
@@ -154,7 +161,7 @@ class DecoupledLionWHparams(FusedHparams):
     optimizer_cls = DecoupledLionW
 
     lr: float = auto(DecoupledLionW, "lr")
-    betas: list[float] = auto(DecoupledLionW, "betas")
+    betas: Floats = auto(DecoupledLionW, "betas")
     weight_decay: float = auto(DecoupledLionW, "weight_decay")
 
 
@@ -168,7 +175,7 @@ class MuonHparams(FusedHparams):
     weight_decay: float = auto(Muon, "weight_decay")
     momentum: float = auto(Muon, "momentum")
     nesterov: bool = auto(Muon, "nesterov")
-    ns_coefficients: list[float] = auto(Muon, "ns_coefficients")
+    ns_coefficients: Floats = auto(Muon, "ns_coefficients")
     eps: float = auto(Muon, "eps")
     ns_steps: int = auto(Muon, "ns_steps")
     adjust_lr_fn: Optional[str] = auto(Muon, "adjust_lr_fn")
@@ -177,7 +184,7 @@ class MuonHparams(FusedHparams):
     iteration: str = auto(Muon, "iteration")
     row_beta: Optional[float] = auto(Muon, "row_beta")
     matrices: Optional[str] = auto(Muon, "matrices")
-    split: Optional[list[int]] = auto(Muon, "split")
+    split: Optional[Integers] = auto(Muon, "split")
 
 
 @dataclass
@@ -188,7 +195,7 @@ class LambHparams(FusedHparams):
     _may_be_infinite = ("clamp_value",)
 
     lr: float = auto(Lamb, "lr")
-    betas: list[float] = auto(Lamb, "betas")
+    betas: Floats = auto(Lamb, "betas")
     eps: float = auto(Lamb, "eps")
     weight_decay: float = auto(Lamb, "weight_decay")
     clamp_value: float = auto(Lamb, "clamp_value")
@@ -222,7 +229,7 @@ class AdafactorHparams(FusedHparams):
 
     lr: float = auto(Adafactor, "lr")
     beta2_decay: float = auto(Adafactor, "beta2_decay")
-    eps: Optional[list[float]] = described(help_for(Adafactor, "eps"), None)
+    eps: Optional[Floats] = described(help_for(Adafactor, "eps"), None)
     d: float = auto(Adafactor, "d")
     weight_decay: float = auto(Adafactor, "weight_decay")
     maximize: bool = described(help_for(Adafactor, "maximize"), False)
@@ -235,7 +242,7 @@ class AdafactorHFHparams(FusedHparams):
     optimizer_cls = AdafactorHF
 
     lr: float = auto(AdafactorHF, "lr")
-    eps: list[float] = auto(AdafactorHF, "eps")
+    eps: Floats = auto(AdafactorHF, "eps")
     clip_threshold: float = auto(AdafactorHF, "clip_threshold")
     decay_rate: float = auto(AdafactorHF, "decay_rate")
     beta1: Optional[float] = auto(AdafactorHF, "beta1")
@@ -250,7 +257,7 @@ class AdEMAMixHparams(FusedHparams):
     optimizer_cls = AdEMAMix
 
     lr: float = auto(AdEMAMix, "lr")
-    betas: list[float] = auto(AdEMAMix, "betas")
+    betas: Floats = auto(AdEMAMix, "betas")
     alpha: float = auto(AdEMAMix, "alpha")
     t_alpha: Optional[int] = auto(AdEMAMix, "t_alpha")
     t_beta3: Optional[int] = auto(AdEMAMix, "t_beta3")

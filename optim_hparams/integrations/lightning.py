@@ -61,6 +61,10 @@ class _Companion(lightning.Callback):
         self._scheduler, self._monitor = scheduler, monitor
         self._lr: float | None = None  # of the step that this batch has taken, if it has
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._scheduler.needs_metric and not trainer.enable_validation:
+            raise ConfigError("the plateau schedule needs validation to feed it: add a validation_step and its loader")
+
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._lr = self._scheduler.main_lr
 

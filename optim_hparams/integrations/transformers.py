@@ -21,11 +21,16 @@ _ARGUMENTS = (
     "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args", "max_grad_norm",
     "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio",
 )  # fmt: skip
+# Trainer's private methods that are overridden. Without one, the run would be sized wrongly or clipped twice.
+_HOOKS = ("_prepare_for_training", "_clip_grad_norm", "_get_grad_norm", "_maybe_log_save_evaluate")
 
-_Base = Trainer if TYPE_CHECKING else object
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
 
 
-class RecipeMixin(_Base):  # type: ignore[valid-type, misc]
+class RecipeMixin(_Base):
     """Put it before the trainer among your class's bases: `class SFT(RecipeMixin, trl.SFTTrainer)`.
 
     The trainer decides the run's length and the batch size. The recipe decides the optimizer, the groups, the clipping
@@ -37,6 +42,9 @@ class RecipeMixin(_Base):  # type: ignore[valid-type, misc]
         tokens_per_sample: For times in `tok`.
     """
 
+    optimizer: Any
+    lr_scheduler: Any
+
     def __init__(
         self,
         *args: Any,
@@ -45,6 +53,8 @@ class RecipeMixin(_Base):  # type: ignore[valid-type, misc]
         tokens_per_sample: int | None = None,
         **kwargs: Any,
     ) -> None:
+        if lacking := [name for name in _HOOKS if not hasattr(Trainer, name)]:
+            raise ImportError(f"this Trainer lacks {', '.join(lacking)}. Install transformers 5.27, which has them")
         super().__init__(*args, **kwargs)
         if self.optimizer is not None or self.lr_scheduler is not None or self.optimizer_cls_and_kwargs is not None:
             raise ConfigError("the recipe makes the optimizer and the scheduler, so leave the trainer's own out")
@@ -92,7 +102,9 @@ class RecipeMixin(_Base):  # type: ignore[valid-type, misc]
             raise RuntimeError("the optimizer is built by train(), which knows the run's length")
         if self.optimizer is None:
             recipe = self.recipe or Recipe.load(self.args)
-            self._built = recipe._build_for_trainer(model or self.model, self._sizes, self._resume)
+            self._built = recipe._build_for_trainer(self.model if model is None else model, self._sizes, self._resume)
+            if self._built[1].needs_metric and self.args.eval_strategy == "no":
+                raise ConfigError("the plateau schedule needs evaluations to feed it: set eval_strategy")
             self.optimizer = self._built[0]
         return self.optimizer
 

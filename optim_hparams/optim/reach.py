@@ -23,7 +23,7 @@ def unwrapped(optimizer: Any) -> Optimizer:
 
 def set_clip(optimizer: Optimizer, clip: Clip | float | None) -> None:
     """Assign the clipping of any optimizer, also where `optimizer.clip = ...` would not be seen."""
-    _stepping_for(unwrapped(optimizer)).clip = clip
+    _stepping_for(optimizer).clip = clip
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def recording(optimizer: Optimizer) -> Iterator[Record]:
     """`optimizer.recording()`, for any optimizer."""
     inner = unwrapped(optimizer)
     own_step = vars(inner).get("step")
-    stepping = _stepping_for(inner)
+    stepping = _stepping_for(optimizer)
     is_borrowed = vars(inner).get("step") is not own_step
     try:
         with stepping.recording() as record:
@@ -42,12 +42,18 @@ def recording(optimizer: Optimizer) -> Iterator[Record]:
             vars(inner).update({"step": own_step} if own_step else {})
 
 
-def _stepping_for(optimizer: Optimizer) -> ClippingOptimizer:
+def _stepping_for(wrapper: Optimizer) -> ClippingOptimizer:
     """Another library's object is made to take its steps through one of ours."""
+    optimizer = unwrapped(wrapper)
     if isinstance(optimizer, ClippingOptimizer):
         return optimizer
     if (known := getattr(vars(optimizer).get("step"), "stepping", None)) is not None:
         return known
+    if "_optimizer_original_step_method" in vars(wrapper):
+        raise RuntimeError(
+            f"with fp16, Accelerate keeps its own copy of {type(optimizer).__name__}.step, so this would have no "
+            "effect. Call optim.set_clip(optimizer, None) once before accelerator.prepare"
+        )
     stepping = Combined([optimizer])
 
     def step(self: Any, closure: Callable[[], Any] | None = None) -> Any:

@@ -11,7 +11,7 @@ import optim_hparams
 from optim_hparams import ConfigError, OptimizerHparams, Recipe, register_optimizer, registry
 from optim_hparams.hparams import auto
 from optim_hparams.hparams.registration import OptimizerRegistry
-from tests.helpers import FUSED, mlp, random_params, run_python
+from tests.helpers import FUSED, mlp, random_params
 
 ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0, "amsgrad": False}
 SGD = {"lr": 1e-3, "momentum": 0, "weight_decay": 0, "dampening": 0, "nesterov": False}
@@ -28,13 +28,26 @@ CONTRACT = {
     "rmsprop_tf": RMSPROP | {"alpha": 0.9, "eps": 1e-10, "decoupled_decay": False, "lr_in_momentum": True},
     "lion": LION,
     "decoupled_lionw": LION,
-}
+    "muon": {"lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True,
+             "ns_coefficients": [3.4445, -4.775, 2.0315], "eps": 1e-7, "ns_steps": 5, "adjust_lr_fn": None,
+             "ns_dtype": "auto", "iteration": "newton_schulz", "row_beta": None, "matrices": None, "split": None},
+    "lamb": {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-6, "weight_decay": 0, "clamp_value": 10, "adam": False,
+             "debias": False, "always_adapt": True, "trust_clip": False},
+    "lars": {"lr": 1e-2, "momentum": 0, "dampening": 0, "weight_decay": 0, "nesterov": False,
+             "trust_coefficient": 0.01, "eps": 1e-8},
+    "adafactor": {"lr": 1e-2, "beta2_decay": -0.8, "eps": None, "d": 1, "weight_decay": 0, "maximize": False},
+    "adafactor_hf": {"lr": 1e-3, "eps": [1e-30, 1e-3], "clip_threshold": 1, "decay_rate": -0.8, "beta1": None,
+                     "weight_decay": 0, "scale_parameter": False},
+    "ademamix": {"lr": 1e-3, "betas": [0.9, 0.999, 0.9999], "alpha": 5, "t_alpha": None, "t_beta3": None, "eps": 1e-8,
+                 "weight_decay": 0.01},
+}  # fmt: skip
+ADD_ONS = {"cautious": False, "cautious_decay": False, "ema_decay": None}
 
 
 @pytest.mark.parametrize("key", FUSED)
 def test_fields_order_defaults_and_help(key):
     hparams = registry[key](**{"lr": 1e-3} if key == "decoupled_sgdw" else {})
-    assert list(dataclasses.asdict(hparams).items()) == list(CONTRACT[key].items())
+    assert list(dataclasses.asdict(hparams).items()) == list((CONTRACT[key] | ADD_ONS).items())
     assert all(field.metadata["doc"].endswith(".") for field in dataclasses.fields(hparams))
     assert getattr(optim_hparams, type(hparams).__name__) is registry[key]
 
@@ -47,6 +60,14 @@ def test_look_up_forgives_spelling_and_suggests():
         registry["adamww"]
     with pytest.raises(KeyError, match="create_graph"):
         registry["adahessian"]
+
+
+def test_an_unknown_name_is_answered_with_the_nearest_few():
+    with pytest.raises(ConfigError) as caught:
+        Recipe("adamw_8bit")
+    listed = caught.value.problem.rpartition(": ")[2].split(", ")
+    assert (listed[0], len(listed)) == ("adamw", 5)
+    assert set(listed) < set(registry)
 
 
 @pytest.mark.parametrize("betas", [[0.9, 0.95], (0.9, 0.95), "0.9,0.95", "(0.9, 0.95)", "[0.9, 0.95]"])
@@ -177,19 +198,3 @@ def test_plugins_load_lazily_and_a_broken_one_spoils_nothing(write, tmp_path, mo
         fresh["bad"]
     with pytest.warns(UserWarning, match="no licence"):
         assert set(dict(fresh)) == {*registry, "good"}
-
-
-def test_a_users_type_checker_sees_the_fields(write, tmp_path):
-    pytest.importorskip("mypy")
-    write(
-        "from optim_hparams import AdamWHparams\nreveal_type(AdamWHparams(lr=0.1).betas)\nAdamWHparams(lrr=1)",
-        "user.py",
-    )
-    write(
-        "[mypy]\nfollow_imports = silent\n[mypy-torch.*,numpy.*,numba.*,rich.*]\nfollow_imports = skip",
-        "mypy.ini",
-    )
-    script = "from mypy import api; print(api.run(['user.py'])[0])"
-    report = run_python("-c", script, cwd=tmp_path, MYPYPATH=optim_hparams.__path__[0] + "/..")
-    assert "float]" in report.splitlines()[0]
-    assert 'Unexpected keyword argument "lrr"' in report

@@ -57,6 +57,8 @@ def template_of(cls):
 def test_yahps_template_of_each_class_loads(key, schedule):
     classes = registry[key], scheduler_registry[schedule]
     data = {"optimizer": {key: template_of(classes[0])}, "schedulers": {schedule: template_of(classes[1])}}
+    if schedule == "piecewise":  # it needs `factors` or `values`, and a template cannot choose
+        data["schedulers"][schedule]["factors"] = [0, 1]
     trainer = Trainer.create(data=data, cli_args=False)
     assert (type(trainer.optimizer), type(trainer.schedulers[0])) == classes
 

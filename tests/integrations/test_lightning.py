@@ -1,0 +1,140 @@
+import math
+
+import pytest
+import torch
+from torch.nn.functional import mse_loss
+from torch.utils.data import DataLoader, TensorDataset
+
+from optim_hparams import ConfigError, optim
+from tests.helpers import assert_identical
+from tests.integrations.reference import INPUTS, RECIPE, TARGETS, by_torch, network, with_lr
+
+lightning = pytest.importorskip("lightning")
+
+from optim_hparams.integrations.lightning import configure_optimizers  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, recipe=RECIPE, **options):
+        super().__init__()
+        self.layers, self.recipe, self.options = network(), recipe, options
+
+    def training_step(self, batch):
+        return mse_loss(self.layers(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return configure_optimizers(self, self.recipe, **self.options)
+
+
+class Validated(Module):
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch))
+
+
+class Log(lightning.pytorch.loggers.Logger):
+    name, version = "log", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append(metrics)
+
+    def log_hyperparams(self, params):
+        pass
+
+    def column(self, key):
+        return [row[key] for row in self.rows if key in row]
+
+
+def loader(batch_size=8):
+    return DataLoader(TensorDataset(INPUTS, TARGETS), batch_size)
+
+
+def trainer_for(folder, **options):
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"max_epochs": 8, "log_every_n_steps": 1, **quiet, **options}
+    return lightning.Trainer(accelerator="cpu", logger=Log(), default_root_dir=folder, **options)
+
+
+@pytest.mark.parametrize("pieces", [1, 4])
+def test_it_counts_the_steps_and_logs_lr_and_the_norm_before_clipping(pieces, tmp_path):
+    trainer, module = trainer_for(tmp_path, accumulate_grad_batches=pieces), Module()
+    trainer.fit(module, loader(8 // pieces))
+    weights, lrs, norms = by_torch()
+    torch.testing.assert_close(module.layers.state_dict(), weights)
+    assert trainer.logger.column("lr") == pytest.approx(lrs, rel=1e-5)
+    assert trainer.logger.column("grad_norm") == pytest.approx(norms, rel=1e-5)
+
+
+@pytest.mark.parametrize("warmup", ["2ep", "16sp", "160tok", "25%"])
+def test_every_unit_of_time_is_sized_by_the_trainer(warmup, tmp_path):
+    recipe = {"optimizer": {"sgd": {"lr": 0.04}}, "scheduler": {"constant": {"t_warmup": warmup}}}
+    trainer = trainer_for(tmp_path, accumulate_grad_batches=2)
+    trainer.fit(Module(recipe, tokens_per_sample=10), loader(2))
+    assert trainer.logger.column("lr") == pytest.approx([0, 0.01, 0.02, 0.03] + [0.04] * 12)
+
+
+def test_either_may_clip_but_not_both(tmp_path):
+    module = Module({**RECIPE, "clip": None})
+    trainer_for(tmp_path, gradient_clip_val=0.5).fit(module, loader())
+    torch.testing.assert_close(module.layers.state_dict(), by_torch()[0])
+    with pytest.raises(ConfigError, match="keep one"):
+        trainer_for(tmp_path, gradient_clip_val=0.5).fit(Module(), loader())
+
+
+def test_resuming_is_exact_and_an_edited_lr_counts_only_if_asked(tmp_path):
+    whole = Module()
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_epochs=4, save_top_k=-1)
+    trainer_for(tmp_path, callbacks=[saver], enable_checkpointing=True).fit(whole, loader())
+
+    def resumed(recipe, **options):
+        module = Module(recipe, **options)
+        trainer_for(tmp_path).fit(module, loader(), ckpt_path=tmp_path / "step=4.ckpt")
+        return module.layers.state_dict()
+
+    assert_identical(resumed(RECIPE), whole.layers.state_dict())
+    with pytest.warns(UserWarning, match="0.01"):
+        assert_identical(resumed(with_lr(0.01)), whole.layers.state_dict())
+    torch.testing.assert_close(resumed(with_lr(0.01), resume="config"), by_torch([0.05] * 4 + [0.01] * 4)[0])
+
+
+@pytest.mark.parametrize("warmup", [0, 2])
+def test_the_lr_finders_result_survives_the_schedule(warmup, tmp_path):
+    finder = lightning.pytorch.callbacks.LearningRateFinder(1e-4, 0.3, 20, early_stop_threshold=None)
+    module = Module({**RECIPE, "scheduler": {"cosine_decay": {"t_warmup": warmup}}})
+    module.lr = None
+    trainer = trainer_for(tmp_path, callbacks=[finder], max_epochs=6)
+    trainer.fit(module, loader(2))
+    assert module.lr != pytest.approx(0.05, rel=0.1)
+    expected = [module.lr * (1 + math.cos(math.pi * step / (24 - warmup))) / 2 for step in range(24 - warmup)]
+    assert trainer.logger.column("lr")[warmup:] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_plateau_is_fed_each_validation(tmp_path):
+    recipe = {"optimizer": {"sgd": {"lr": 0.01}}, "scheduler": {"plateau": {"mode": "max", "patience": 0}}}
+    trainer = trainer_for(tmp_path, max_epochs=4)
+    trainer.fit(Validated(recipe), loader(), loader())
+    assert trainer.logger.column("lr") == pytest.approx([1e-2, 1e-2, 1e-3, 1e-4])  # the loss never rises
+    with pytest.raises(ConfigError, match="needs the metric 'accuracy'"):
+        trainer_for(tmp_path).fit(Validated(recipe, monitor="accuracy"), loader(), loader())
+    with pytest.raises(ConfigError, match="plateau schedule needs validation"):
+        trainer_for(tmp_path).fit(Module(recipe), loader())
+
+
+@pytest.mark.parametrize("cls", [optim.AdamW, torch.optim.AdamW])
+def test_set_clip_reaches_through_the_wrapper(cls, tmp_path):
+    class Clipped(Module):
+        def configure_optimizers(self):
+            optimizer = cls(self.parameters(), lr=0.05)
+            return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)]
+
+        def on_train_start(self):
+            optim.set_clip(self.optimizers(), 0.5)
+
+    module = Clipped()
+    trainer_for(tmp_path).fit(module, loader())
+    torch.testing.assert_close(module.layers.state_dict(), by_torch()[0])

@@ -1,0 +1,41 @@
+"""Run as a script. It forks after the imports, which take most of the time."""
+
+import datetime
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.integrations import test_lightning, test_transformers
+from tests.integrations.reference import RECIPE, by_torch
+
+# The length is in samples, so a batch size that left out the other process would show.
+IN_SAMPLES = {**RECIPE, "scheduler": {"cosine_decay": {"t_max": "64sp"}}}
+
+
+def main(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # the trainers want them set; a file is used
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2, timeout=timeout)
+
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "save_strategy": "epoch"}
+    for checkpoint in (None, str(folder / "checkpoint-4")):
+        trainer = test_transformers.trainer_for(folder, IN_SAMPLES, sizes)
+        assert trainer.args.world_size == 2
+        trainer.train(resume_from_checkpoint=checkpoint)
+        test_transformers.assert_as_torch(trainer)
+        dist.barrier()
+
+    module = test_lightning.Module(IN_SAMPLES)
+    trainer = test_lightning.trainer_for(folder, devices=2, strategy="ddp", accumulate_grad_batches=2)
+    trainer.fit(module, test_lightning.loader(2))
+    torch.testing.assert_close(module.layers.state_dict(), by_torch()[0])
+    (folder / f"passed.{rank}").touch()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), nprocs=2, start_method="fork")
