@@ -97,8 +97,8 @@ def test_lightning_may_clip_by_itself(reader):
     reader.follow(TRAINERS[""] + TRAINERS["Lightning"])
     reader.names["recipe"].clip = None
     fit = reader.names["fit"]
-    fit(4, gradient_clip_val=0.5)
-    assert_trained_as_by_torch_alone(fit(8, "lightning.ckpt", gradient_clip_val=0.5), reader.names)
+    fit(gradient_clip_val=0.5)
+    assert_trained_as_by_torch_alone(fit("runs/step=4.ckpt", gradient_clip_val=0.5), reader.names)
 
 
 @pytest.mark.parametrize("page", PAGES)
