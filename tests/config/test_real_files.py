@@ -96,7 +96,7 @@ REFUSED = {
     "nemo_gpt": "model.optim, but in no form that is recognised.*template",
     "nanotron": "optimizer_factory.*names no optimizer.*template",
     "verl": "lr: this belongs under the optimizer's name",
-    "fairseq": "holds _name, adam_betas.*names no optimizer.*template",
+    "fairseq": "holds _name.*adam_betas.*names no optimizer.*template",
     "wenet": "optim, optim_conf.*in no form that is recognised.*template",
 }
 FURTHER = CORPUS / "more" / "index.json"

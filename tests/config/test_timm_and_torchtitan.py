@@ -75,7 +75,14 @@ def test_where_we_differ_from_timm_the_warning_says_so(changes, note):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"opt": "adan"}, "adan.*--optimizer"), ({"sched": "tanh"}, "tanh.*--scheduler"), ({"lr": None}, "lr_base.*--lr")],
+    [
+        ({"opt": "adan"}, "adan.*--optimizer"),
+        ({"sched": "tanh"}, "tanh.*--scheduler"),
+        ({"lr": None}, "lr_base.*--lr"),
+        ({"sched": "step", "decay_epochs": -1}, "above 0"),
+        ({"sched": "step", "decay_epochs": 1e-320}, "above 0"),
+        ({"max_duration": 9}, "keep one"),
+    ],
 )
 def test_what_timm_has_and_we_lack_is_refused(changes, message):
     with pytest.raises(ConfigError, match=message):
@@ -93,3 +100,10 @@ def test_torchtitans_schedule(shape, warmup, ratio, decay, write):
     rising = [(step + 1) / warmup for step in range(warmup)]
     falling = [0.1 + 0.9 * SHAPES[shape](step / decay) for step in range(decay)]
     assert factors(write(text, "a.toml")) == pytest.approx(rising + [1] * (20 - warmup - decay) + falling)
+
+
+def test_torchtitans_shape_in_any_letter_case():
+    source = {"optimizer": {"lr": 1}, "training": {"steps": 500}}
+    assert Recipe.load({**source, "lr_scheduler": {"decay_type": "SQRT"}}).scheduler[0].shape == "sqrt"
+    with pytest.raises(ConfigError, match="did you mean 'sqrt'"):
+        Recipe.load({**source, "lr_scheduler": {"decay_type": "sqrt."}})

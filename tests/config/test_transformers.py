@@ -116,6 +116,15 @@ def test_our_sections_add_to_what_the_file_means():
     assert Recipe.load({**BASE, "param_groups": {"no_decay": "bias"}}).param_groups.no_decay == ["bias"]
 
 
+def test_our_length_and_clip_are_never_dropped():
+    source = {"model_name_or_path": "m", "learning_rate": 1, "max_duration": 100}
+    recipe = Recipe.load({**source, "max_grad_norm": 0.5, "clip": {"spike_sigma": 3}})
+    assert (recipe.max_duration, recipe.clip.threshold, recipe.clip.spike_sigma) == ("100ba", 0.5, 3)
+    for twice in ({"max_steps": 5}, {"max_grad_norm": 0.5, "clip": {"threshold": 2}}):
+        with pytest.raises(ConfigError, match="keep one"):
+            Recipe.load({**source, **twice})
+
+
 def test_what_we_lack_is_named():
     with pytest.raises(ConfigError, match=r"galore_adamw is not among.*--optimizer"):
         Recipe.load({**BASE, "optim": "galore_adamw"})

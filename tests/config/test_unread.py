@@ -106,7 +106,8 @@ def test_json_may_have_comments(write):
 
 
 def test_our_own_recipe_in_toml(write, tmp_path):
-    text = '[optimizer.adamw]\nlr = 3e-4\n[param_groups.rules.head]\nkind = "head"\nlr_mult = 2\n[[scheduler]]\nlinear_decay = {}'
+    text = '[optimizer.adamw]\nlr = 3e-4\n[param_groups.rules.head]\nkind = "head"\nlr_mult = 2\n'
+    text += "[[scheduler]]\nlinear_decay = {}"
     recipe = Recipe.load(write(f"clip = 1\n{text}", "a.toml"))
     assert recipe == Recipe(
         {"adamw": {"lr": 3e-4}}, {"rules": {"head": {"kind": "head", "lr_mult": 2}}}, 1, "linear_decay"

@@ -23,6 +23,7 @@ _READERS: dict[str, Any] = {
 }
 # A file that another reader recognises too is that one's, as it was before these existed.
 _YIELDING = ("transformers", "timm")
+_HAVE_MAX_DURATION = ("composer", "llm-foundry")  # as a key of their own
 _SAME_READER = {"torchtune": "hydra", "lightning-cli": "hydra"}
 DIALECTS = ("native", *_READERS, *_SAME_READER)
 
@@ -46,13 +47,14 @@ def read(dialect: str, view: View) -> dict[str, Any]:
     sections = _READERS[_SAME_READER.get(dialect, dialect)].read(view)
     # Our own sections may be added to another tool's file.
     for name in ("param_groups", "clip", "kernel", "max_duration"):
-        if (own := view.get(name)) is not None and (name != "max_duration" or name not in sections):
+        if (own := view.get(name)) is not None and (name != "max_duration" or dialect not in _HAVE_MAX_DURATION):
             sections[name] = own if sections.get(name) is None else _joined(sections[name], own, name, dialect)
     return {name: section for name, section in sections.items() if section is not None}
 
 
 def _joined(read: Any, own: Node, name: str, dialect: str) -> Node:
     """What the dialect gave for a section, with the keys that the file adds in our own form."""
+    read = read.value if isinstance(read, Node) else read
     given = {key: value for key, value in read.items() if value} if isinstance(read, dict) else None
     if given is None or own.problem or not isinstance(own.value, dict) or any(map(own.key_for, given)):
         raise own.error(f"the file also sets this in {dialect}'s way: keep one of the two", name)

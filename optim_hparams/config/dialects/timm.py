@@ -24,6 +24,7 @@ _OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "lamb": ("lamb", _LAMB),
     "lambc": ("lamb", {**_LAMB, "trust_clip": True}),
 }
+_MOST_DROPS = 10_000
 _CLIP_TYPES = {"norm": "norm", "value": "value", "agc": "adaptive"}
 _SCHEDULES = ("cosine", "poly", "step", "multistep", "plateau", "constant", "none")
 # Its file lists every argument. These are settings of schedules other than the chosen one, or of features that are off.
@@ -113,8 +114,10 @@ def _schedule(view: View, peak: float) -> tuple[Any, int]:
         return {name: settings}, length + number(int, "cooldown_epochs", default=0)
     if kind in ("step", "multistep"):
         if kind == "step":
-            period = number(float, "decay_epochs", default=90) or epochs
-            drops = [period * n for n in range(1, min(int(epochs / period), 10_000) + 1)]
+            period = number(float, "decay_epochs", default=90)
+            if period <= 0 or epochs > _MOST_DROPS * period:
+                return refused(f"needs a decay_epochs above 0 that gives at most {_MOST_DROPS:,} drops")
+            drops = [period * n for n in range(1, int(epochs / period) + 1)]
         else:  # timm drops one epoch, or one update, before each milestone
             milestones = number(list[float], "decay_milestones", default=[90, 180, 270])
             drops = [max(epoch - (not each_update), 0) for epoch in milestones]

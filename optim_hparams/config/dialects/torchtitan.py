@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._errors import fold
+from ..._errors import fold, unknown
 from .view import View, norm_clip, refusal
 
 _OPTIMIZER = {"lr": 8e-4, "beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.1}
 _OPTIMIZER_KEYS = ("name", "implementation", "fused", "early_step_in_backward", *_OPTIMIZER)
+_SHAPES = ("linear", "sqrt", "cosine")
 _SCHEDULE_KEYS = ("warmup_steps", "decay_ratio", "decay_type", "min_lr_factor", "lr_min")
 
 
@@ -17,7 +18,9 @@ def detect(view: View) -> bool:
         node = view.node.find(section)
         return node is not None and bool(node.children) and set(map(fold, node.children)) <= set(map(fold, keys))
 
-    if not holds_only("optimizer", _OPTIMIZER_KEYS) or not view.has("training") or view.has("scheduler"):
+    if not holds_only("optimizer", _OPTIMIZER_KEYS) or not view.has("training"):
+        return False
+    if view.has("scheduler") or view.has("max_duration"):  # llm-foundry's keys
         return False
     return holds_only("lr_scheduler", _SCHEDULE_KEYS) or (view.has("job") and view.has("training", "steps"))
 
@@ -42,8 +45,8 @@ def _schedule(view: View, total: int) -> Any:
     warmup = min(view.read(int, "lr_scheduler", "warmup_steps", default=older), total)
     ratio = view.read(float, "lr_scheduler", "decay_ratio")
     shape = view.get("lr_scheduler", "decay_type") or view.node.holding("linear")
-    if shape.read(str, "lr_scheduler", "decay_type") not in ("linear", "sqrt", "cosine"):
-        return refusal(shape, "torchtitan's decay_type is linear, sqrt or cosine")
+    if fold(given := shape.read(str, "lr_scheduler", "decay_type")) not in _SHAPES:
+        return refusal(shape, unknown("decay_type", given, _SHAPES))
     settings = {
         "t_warmup": max(warmup - 1, 0),
         "alpha_warmup": 1 / max(warmup, 1),

@@ -40,14 +40,15 @@ def read(view: View) -> dict[str, Any]:
     optimizer, kernel = _optimizer(view, "optimizer" if is_axolotl else "optim", lr or view.node.holding(5e-5))
 
     steps = view.read(int, "max_steps", default=-1)
-    epochs = view.read(float, "num_epochs" if is_axolotl else "num_train_epochs", default=1.0 if is_axolotl else 3.0)
+    usual = None if view.has("max_duration") else 1.0 if is_axolotl else 3.0
+    epochs = view.read(float, "num_epochs" if is_axolotl else "num_train_epochs", default=usual)
     peak = view.lr_override or (5e-5 if lr is None else lr.read(float, "learning_rate"))
     return {
         "optimizer": optimizer,
         "param_groups": None if view.has("param_groups", "no_decay") else {"no_decay": ["transformers"]},
         "clip": norm_clip(view.get("max_grad_norm") or (None if view.has("clip") else view.node.holding(1.0))),
         "scheduler": read_schedule(view, is_axolotl, peak, steps if steps > 0 else None),
-        "max_duration": steps if steps > 0 else f"{epochs!r}ep",
+        "max_duration": steps if steps > 0 else None if epochs is None else f"{epochs!r}ep",
         "kernel": kernel,
     }
 
