@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .._errors import fold, under
 from .._numbers import plain
-from ..compiler.averaging import AVERAGE
 from ..compiler.decay import DECOUPLED, DESCRIPTIONS, L2, SCALED
 from ..compiler.rounding import COMPENSATION
 from ..compiler.trace import state_layouts
@@ -97,7 +96,7 @@ class FusedRestorer(Restorer):
         state, rest = {"step": new_count(steps)}, {key: value for key, value in saved.items() if value is not None}
         for name, layout in state_layouts(program.variant).items():
             held = {key: rest.pop(key) for key in (name, *eight_bit_keys(name)) if key in rest}
-            if held and name == COMPENSATION and method.rounding != "kahan":
+            if held and name == COMPENSATION and name not in method.rule.states and method.rounding != "kahan":
                 notes.append("the checkpoint's Kahan compensation is dropped, since rounding is not 'kahan'")
             elif held:
                 _check_saved(name, held, param, state_shape(layout, param.shape, settings))
@@ -111,7 +110,7 @@ class FusedRestorer(Restorer):
             state[name] = copy.deepcopy(rest[name])  # the user's own addition
 
         configured = method.program(param, torch.float32, self._check({**group, **defaults}), 0)
-        needed = (program.states.keys() & configured.states.keys()) - {COMPENSATION, AVERAGE}
+        needed = program.states.keys() & configured.states.keys() & method.rule.states.keys()
         if steps and (lacking := sorted(name for name in needed if not holds(state, name))):
             raise ValueError(f"it lacks {', '.join(lacking)}, which {self._name} needs")
         return state

@@ -8,15 +8,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..compiler.averaging import AVERAGE
 from ..step.jobs import Groups
 from ..step.naming import describe_param
+from ..step.sharding import is_dtensor
 
 
 @contextmanager
-def averaged_weights(groups: Groups, state: Mapping[Tensor, Mapping[str, Any]]) -> Iterator[None]:
+def averaged_weights(
+    groups: Groups, state: Mapping[Tensor, Mapping[str, Any]], model: nn.Module | None
+) -> Iterator[None]:
     """A parameter that has not been stepped yet is its own average."""
     params = [param for group in groups if group.get("ema_decay") is not None for param in group["params"]]
     if not params:
@@ -29,16 +32,23 @@ def averaged_weights(groups: Groups, state: Mapping[Tensor, Mapping[str, Any]]) 
                 stacklevel=5,
             )
             break
+    if model is None and any(map(is_dtensor, params)):
+        raise ValueError(
+            "the weights are sharded, and FSDP2 would keep using its gathered copies: call averaged(model)"
+        )
     params = [param for param in params if AVERAGE in state.get(param, ())]
     live = [param.detach().clone() for param in params]
     try:
-        _copy(params, [state[param][AVERAGE] for param in params])
+        _copy(params, [state[param][AVERAGE] for param in params], model)
         yield
     finally:
-        _copy(params, live)
+        _copy(params, live, model)
 
 
 @torch.no_grad()
-def _copy(params: list[Tensor], values: list[Tensor]) -> None:
+def _copy(params: list[Tensor], values: list[Tensor], model: nn.Module | None) -> None:
+    for module in model.modules() if model is not None else ():
+        if callable(reshard := getattr(module, "reshard", None)):  # FSDP2's root stays gathered after a forward
+            reshard()
     for param, value in zip(params, values):
         param.copy_(value)

@@ -130,13 +130,17 @@ class ClippingOptimizer(Optimizer):
             self._stepper.record = outer
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self, model: torch.nn.Module | None = None) -> Iterator[None]:
         """Put the averages that `ema_decay` keeps in place of the weights, and restore the weights afterwards.
 
-        Inside, evaluate or save the model. The optimizer refuses to step, save or load there.
+        Inside, evaluate or save the model. The optimizer refuses to step, save or load there. Under FSDP2, pass the
+        `model`, so that its gathered copies of the weights are dropped on the way in and out.
         """
         why = "inside `averaged()`, where the model holds the averages and not the weights that are being trained"
-        with self._stepper.busy("averaged()", why, self.param_groups), averaged_weights(self.param_groups, self.state):
+        with (
+            self._stepper.busy("averaged()", why, self.param_groups),
+            averaged_weights(self.param_groups, self.state, model),
+        ):
             yield
 
     @contextmanager

@@ -314,8 +314,18 @@ def averages_of_sharded_weights(folder):
     model, alone = sharded(), network()
     optimizer, reference = (optim.AdamW(own.parameters(), ema_decay=0.5) for own in (model, alone))
     fit(model, optimizer, part=my_part()), fit(alone, reference)
-    with optimizer.averaged(), reference.averaged():
-        torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()), rtol=1e-9, atol=1e-9)
+    with pytest.raises(ValueError, match=r"averaged\(model\)"), optimizer.averaged():
+        pass
+
+    @torch.no_grad()
+    def assert_same_outputs():
+        inputs = noise((8, 3), 0, torch.float64)
+        torch.testing.assert_close(model(inputs), alone(inputs), rtol=1e-9, atol=1e-9)
+
+    assert_same_outputs()
+    with optimizer.averaged(model), reference.averaged():
+        assert_same_outputs()
+    assert_same_outputs()
 
 
 def save_for_one_process(folder):
