@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Union
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Union
 
 from torch.optim import Optimizer
 
@@ -50,6 +50,11 @@ class SchedulerHparams(CheckedHparams):
     only: list[str] = described("Names of the group rules whose groups are scheduled. Empty: all groups.", [])
     t_hold: TimeText = described("If above 0, the factor changes only this often, such as each 1ep.", "0ba")
     round_warmup_up: bool = described("Round a warm-up that is a share of the run up, as transformers does.", False)
+
+    if TYPE_CHECKING:  # a class from the registry has fields that only its key tells
+
+        def __init__(self, **fields: Any) -> None: ...
+        def __getattr__(self, field: str) -> Any: ...
 
     def __post_init__(self) -> None:
         for name in self._time_fields():
