@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import pickle
 import warnings
 from collections import defaultdict
@@ -22,6 +23,7 @@ class UnfusedRestorer(Restorer):
     def __init__(self, optimizer: Optimizer, member_number: int) -> None:
         super().__init__(optimizer)
         self._member_number = member_number
+        self._progress: dict[int, Group] = {}  # by the id of the group that is to get it
 
     def read_group(self, saved: Group, current: Group, hparams: str | None) -> Group:
         self.check_tag(saved, current)
@@ -31,6 +33,10 @@ class UnfusedRestorer(Restorer):
             if lacking:
                 name = type(self.optimizer).__name__
                 raise ValueError(f"the checkpoint is not from {name}: its groups lack {', '.join(lacking)}")
+        # Some classes count their steps in the groups. That is state, so it loads whoever's hparams win.
+        settings = {*_arguments(type(self.optimizer)), "base_lr"}  # Apollo's copy of its lr
+        counters = (self.optimizer.defaults.keys() - settings) & saved.keys()
+        self._progress.setdefault(id(current), copy.deepcopy({key: saved[key] for key in counters}))
         return plain(saved)
 
     def read_state(self, saved: Mapping[str, Any], param: Tensor, group: Group, notes: list[str]) -> Group:
@@ -70,7 +76,8 @@ class UnfusedRestorer(Restorer):
         for group, new in zip(groups, staged.groups):
             numbered = dict(enumerate(group["params"], position))
             packed["state"].update({n: staged.state[param] for n, param in numbered.items() if param in staged.state})
-            packed["param_groups"].append({**group, **new, "params": list(numbered)})
+            progress = self._progress.get(id(group), {})
+            packed["param_groups"].append({**group, **progress, **new, "params": list(numbered)})
             position += len(numbered)
 
         before = dict(vars(optimizer))
@@ -88,6 +95,12 @@ class UnfusedRestorer(Restorer):
             super(UnfusedRestorer, self).prepare(Staged(loaded["param_groups"], loaded["state"], {}), checkpoint)()
 
         return commit
+
+
+def _arguments(cls: type) -> set[str]:
+    """Its bases' too, to which it may pass keywords on."""
+    constructors = (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base))
+    return {name for constructor in constructors for name in inspect.signature(constructor).parameters}
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size]:

@@ -102,7 +102,9 @@ class RecipeMixin(_Base):
             raise RuntimeError("the optimizer is built by train(), which knows the run's length")
         if self.optimizer is None:
             recipe = self.recipe or Recipe.load(self.args)
-            self._built = recipe._build_for_trainer(self.model if model is None else model, self._sizes, self._resume)
+            model = self.model if model is None else model
+            assert model is not None
+            self._built = recipe._build_for_trainer(model, self._sizes, self._resume)
             if self._built[1].needs_metric and self.args.eval_strategy == "no":
                 raise ConfigError("the plateau schedule needs evaluations to feed it: set eval_strategy")
             self.optimizer = self._built[0]

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
-from optim_hparams import ConfigError, optim
+from optim_hparams import ConfigError, Recipe, optim
 from tests.helpers import assert_identical
 from tests.integrations.reference import INPUTS, RECIPE, TARGETS, by_torch, network, with_lr
 
@@ -112,6 +112,22 @@ def test_the_lr_finders_result_survives_the_schedule(warmup, tmp_path):
     assert module.lr != pytest.approx(0.05, rel=0.1)
     expected = [module.lr * (1 + math.cos(math.pi * step / (24 - warmup))) / 2 for step in range(24 - warmup)]
     assert trainer.logger.column("lr")[warmup:] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_tuners_result_is_used_by_a_recipe_that_reads_it(tmp_path):
+    class Tuned(Module):
+        lr = 0.05
+
+        def configure_optimizers(self):
+            return configure_optimizers(self, Recipe.load(RECIPE, ["--lr", str(self.lr)]))
+
+    module, trainer = Tuned(), trainer_for(tmp_path)
+    tuner = lightning.pytorch.tuner.Tuner(trainer)
+    tuner.lr_find(module, loader(2), min_lr=1e-4, max_lr=0.3, num_training=20, early_stop_threshold=None)
+    trainer.fit(module, loader(2))
+    assert module.lr != pytest.approx(0.05, rel=0.1)
+    expected = [module.lr * (1 + math.cos(math.pi * step / 32)) / 2 for step in range(32)]
+    assert trainer.logger.column("lr") == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_plateau_is_fed_each_validation(tmp_path):

@@ -94,6 +94,14 @@ def test_a_scheduled_one_resumes_exactly(path, resume):
     assert_identical(model.state_dict(), whole.state_dict())
 
 
+def test_an_edited_lr_wins_while_the_step_count_in_the_groups_loads():
+    register_optimizer("theirs", imported("schedulefree.AdamWScheduleFree"))
+    model, bare = by_hand(imported("schedulefree.AdamWScheduleFree"), 3, lr=0.1)
+    optimizer = built(model, lr=0.5)
+    optimizer.load_state_dict(bare.state_dict(), hparams="config")
+    assert [optimizer.param_groups[0][key] for key in ("lr", "k")] == [0.5, 3]
+
+
 def test_a_schedule_free_one_keeps_train_and_eval():
     register_optimizer("theirs", cls := imported("schedulefree.AdamWScheduleFree"))
     model = wide()

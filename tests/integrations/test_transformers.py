@@ -56,7 +56,8 @@ def texts():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"weight_decay": 0.3, "warmup_steps": 2, "lr_scheduler_type": "cosine", "adam_beta2": 0.9, "max_grad_norm": 0.1},
+    [{},
+     {"weight_decay": 0.3, "warmup_steps": 2, "lr_scheduler_type": "cosine", "adam_beta2": 0.9, "max_grad_norm": 0.1},
      {"max_grad_norm": 0, "gradient_accumulation_steps": 2, "num_train_epochs": 2.5, "warmup_steps": 0.3},
      {"optim": "adafactor", "weight_decay": 0.1, "max_steps": 5, "lr_scheduler_type": "constant"}],
     ids=["defaults", "decay", "accumulation", "adafactor"],
@@ -121,6 +122,21 @@ def test_resuming_is_exact_and_an_edited_lr_counts_only_if_asked(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         torch.testing.assert_close(resumed(with_lr(0.01), resume="config"), by_torch([0.05] * 4 + [0.01] * 4)[0])
+
+
+def test_8_bit_state_from_the_arguments_resumes_exactly(tmp_path):
+    def run(checkpoint=None):
+        model = Regression()
+        model.layers = nn.Sequential(model.layers[0], nn.Linear(3, 128), nn.Linear(128, 128), nn.Linear(128, 1))
+        settings = {**QUIET, "optim": "adamw_8bit", "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+        trainer = RecipeTrainer(model, transformers.TrainingArguments(tmp_path, **settings), train_dataset=DATA)
+        with pytest.warns(UserWarning, match="our own 8-bit state"):
+            trainer.train(resume_from_checkpoint=checkpoint)
+        assert torch.uint8 in [value.dtype for value in trainer.optimizer.state[model.layers[2].weight].values()]
+        return model.state_dict()
+
+    whole = run()
+    assert_identical(run(str(tmp_path / "checkpoint-2")), whole)
 
 
 def test_it_resumes_the_stock_trainers_checkpoint(tmp_path):

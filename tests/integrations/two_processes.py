@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.integrations import test_lightning, test_transformers
-from tests.integrations.reference import RECIPE, by_torch
+from tests.integrations.reference import RECIPE, by_torch, network
 
 # The length is in samples, so a batch size that left out the other process would show.
 IN_SAMPLES = {**RECIPE, "scheduler": {"cosine_decay": {"t_max": "64sp"}}}
@@ -33,6 +33,17 @@ def main(rank, folder):
     trainer = test_lightning.trainer_for(folder, devices=2, strategy="ddp", accumulate_grad_batches=2)
     trainer.fit(module, test_lightning.loader(2))
     torch.testing.assert_close(module.layers.state_dict(), by_torch()[0])
+
+    frozen = {**RECIPE, "param_groups": {"rules": {"first": {"match": "layers.0.*", "freeze": True}}}}
+    trainer = test_transformers.trainer_for(folder, frozen, {"per_device_train_batch_size": 4})
+    trainer.train()
+    module = test_lightning.Module(frozen)
+    strategy = "ddp_find_unused_parameters_true"
+    test_lightning.trainer_for(folder, devices=2, strategy=strategy).fit(module, test_lightning.loader(4))
+    torch.testing.assert_close(module.state_dict(), trainer.model.state_dict())
+    assert torch.equal(module.layers[0].weight, network()[0].weight)
+    assert not torch.equal(module.layers[2].weight, network()[2].weight)
+
     (folder / f"passed.{rank}").touch()
     dist.destroy_process_group()
 
