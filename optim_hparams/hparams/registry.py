@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from .._errors import ConfigError, brief, fold, under, unknown
 from .base import CheckedHparams, from_data
 
 Entry = TypeVar("Entry", bound=CheckedHparams)
+
+if TYPE_CHECKING:  # yahp only reads its `hparams_registry`, but declares a dict
+    _Mapping = dict[str, Any]
+else:
+    _Mapping = Mapping
 
 
 class RegistryError(KeyError):
@@ -16,7 +21,7 @@ class RegistryError(KeyError):
         return str(self.args[0])  # KeyError would put it in quotes
 
 
-class Registry(Mapping[str, type[Entry]], Generic[Entry]):
+class Registry(_Mapping, Generic[Entry]):
     """Look-up ignores case, `_` and `-`. It can stand in a yahp class's `hparams_registry` as it is."""
 
     def __init__(self, what: str) -> None:
