@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from optim_hparams import ConfigError, optim, registry
 from tests.helpers import (
     FIXTURES,
-    FUSED,
     ON_ANY_SHAPE,
     assert_identical,
     make,
