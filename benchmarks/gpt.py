@@ -1,4 +1,4 @@
-"""A GPT-2 with tied embeddings, of any size."""
+"""A GPT-2 of any size."""
 
 import torch
 from torch import Tensor, nn
@@ -22,11 +22,12 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, vocabulary: int, context: int, width: int, depth: int) -> None:
+    def __init__(self, vocabulary: int, context: int, width: int, depth: int, is_tied: bool = True) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
         self.norm = nn.LayerNorm(width)
+        self.head = None if is_tied else nn.Parameter(torch.empty(vocabulary, width))
         for param in self.parameters():
             if param.ndim == 2:
                 nn.init.normal_(param, std=0.02)
@@ -35,5 +36,5 @@ class GPT(nn.Module):
         """The loss of predicting each token of `text` from those before it."""
         inputs, targets = text[:, :-1], text[:, 1:]
         x = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1], device=text.device))
-        logits = functional.linear(self.norm(self.blocks(x)), self.tokens.weight)
+        logits = functional.linear(self.norm(self.blocks(x)), self.tokens.weight if self.head is None else self.head)
         return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())

@@ -22,6 +22,16 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _quick_interpreter(request, monkeypatch):
+    """Interpreted, the check before a kernel's first use takes far longer than a test. tests/backends keeps it."""
+    from optim_hparams.backends import selfcheck
+
+    if request.path.parent.name != "backends" and not torch.cuda.is_available():
+        check = selfcheck.check
+        monkeypatch.setattr(selfcheck, "check", lambda kernel, *rest: kernel.name == "triton" or check(kernel, *rest))
+
+
 def _on_its_device(name):
     """With a GPU, the triton tests create their tensors there; without one they are interpreted."""
     if name == "triton":

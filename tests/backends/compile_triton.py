@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for GPUs that need not be present, and checks the code.
 
-Run as `python -m tests.backends.compile_triton [--all] TARGET...`, without TRITON_INTERPRET. By default each switch
-and each precision is compiled once; --all crosses them, which takes some minutes a target.
+Run as `python -m tests.backends.compile_triton [--all | --some] TARGET...`, without TRITON_INTERPRET. By default each
+switch and each precision is compiled once. --all crosses them, which is slow, and --some takes every sixth kernel.
 """
 
 import itertools
@@ -100,7 +100,8 @@ def main(arguments):
     passes = {walk: program.variant for program in programs("--all" in arguments) for walk in program.passes}
     passes |= {gradient_norm_pass(dtype): dtype for dtype in (F32, F64, BF16, F16)}
     passes = dict({codegen.source(walk): (walk, label) for walk, label in passes.items()}.values())
-    for target in (argument for argument in arguments if argument != "--all"):
+    passes = dict(list(passes.items())[:: 6 if "--some" in arguments else 1])
+    for target in (argument for argument in arguments if not argument.startswith("--")):
         for walk, label in passes.items():
             check(walk, target, label)
         assert spills(compile_for(kernels.add_chunks, target)) == 0

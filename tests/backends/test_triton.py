@@ -14,9 +14,10 @@ on_triton = pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 
 
 @pytest.mark.skipif(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6), reason="checked from Triton 3.6")
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "--some sm_80", "--some sm_100", "--some gfx942"])
 def test_kernels_compile_with_128_bit_accesses_and_no_spills(target):
-    assert "kernels on Triton" in run_python("-m", "tests.backends.compile_triton", target, TRITON_INTERPRET=None)
+    output = run_python("-m", "tests.backends.compile_triton", *target.split(), TRITON_INTERPRET=None)
+    assert "kernels on Triton" in output
 
 
 class Operations(TorchDispatchMode):

@@ -100,6 +100,7 @@ def test_the_average_of_16_bit_weights_has_more_bits_and_leaves_their_rounding_a
         lambda optimizer: optimizer.stepping_in_backward().__enter__(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:parameter '4.weight' keeps its live value")
 def test_nothing_inside_averaged_can_lose_the_live_weights(action):
     model = mlp()
     recipe = Recipe({"adamw": {"ema_decay": 0.9}}, {"rules": {"last": {"match": "4.*", "optimizer": "nadam"}}})
