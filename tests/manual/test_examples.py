@@ -71,7 +71,7 @@ def test_fine_tuning_gpt2_lowers_the_loss(reader):
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
     reader.follow(text_of("finetuning"))
-    assert len(reader.names["losses"]) == 40
+    assert len(reader.names["losses"]) == 20
 
 
 def assert_trained_as_by_torch_alone(model, names):
