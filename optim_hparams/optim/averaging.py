@@ -39,14 +39,14 @@ def averaged_weights(
     params = [param for param in params if AVERAGE in state.get(param, ())]
     live = [param.detach().clone() for param in params]
     try:
-        _copy(params, [state[param][AVERAGE] for param in params], model)
+        _reshard_and_copy(params, [state[param][AVERAGE] for param in params], model)
         yield
     finally:
-        _copy(params, live, model)
+        _reshard_and_copy(params, live, model)
 
 
 @torch.no_grad()
-def _copy(params: list[Tensor], values: list[Tensor], model: nn.Module | None) -> None:
+def _reshard_and_copy(params: list[Tensor], values: list[Tensor], model: nn.Module | None) -> None:
     for module in model.modules() if model is not None else ():
         if callable(reshard := getattr(module, "reshard", None)):  # FSDP2's root stays gathered after a forward
             reshard()

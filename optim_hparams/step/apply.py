@@ -16,13 +16,11 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "
 
 
 def apply(jobs: Sequence[Job], decision: Decision) -> list[Job]:
-    """It gives the jobs as they were run."""
+    """Run the jobs, and return them as they were run: one that calls on matrices is cut into pieces."""
     # Jobs that run others' code go first, since only they may still fail: unfused optimizers, then matrix calls.
     alone = sorted((job for job in jobs if job.runs_alone), key=lambda job: job.backend_name != "unfused")
-    pieces, together = (
-        [piece for job in alone for piece in job.in_pieces()],
-        [job for job in jobs if not job.runs_alone],
-    )
+    pieces = [piece for job in alone for piece in job.in_pieces()]
+    together = [job for job in jobs if not job.runs_alone]
     for piece in pieces:
         _run_together([piece], decision)
     _run_together(together, decision)

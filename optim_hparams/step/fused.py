@@ -75,9 +75,8 @@ class FusedJob(Job):
             return [self]
         alike = defaultdict(list)
         for index, (param, group) in enumerate(zip(self.params, self.binding.group_of[self.positions].tolist())):
-            alike[group, param.shape, getattr(param, "device_mesh", None), getattr(param, "placements", None)].append(
-                index
-            )
+            mesh, placements = getattr(param, "device_mesh", None), getattr(param, "placements", None)
+            alike[group, param.shape, mesh, placements].append(index)
         room = max(param.numel() for param in self.params)
         room *= _STACKED_ON_CPU if self.batch.device.type == "cpu" else _STACKED_ELSEWHERE
         pieces = []
@@ -88,11 +87,8 @@ class FusedJob(Job):
 
     def _piece(self, indices: list[int]) -> FusedJob:
         piece = copy.copy(self)
-        piece.positions, piece.slots, piece.batch = (
-            self.positions[indices],
-            self.slots[indices],
-            self.batch.part(indices),
-        )
+        piece.positions, piece.slots = self.positions[indices], self.slots[indices]
+        piece.batch = self.batch.part(indices)
         rows, others, skipped = self.numbers
         piece.numbers = PendingNumbers(rows[indices], None if others is None else others[indices], skipped)
         piece.__post_init__()
@@ -111,14 +107,18 @@ class FusedJob(Job):
                 self.program, self.backend, self.batch, self._numbers(decision), whole_shapes, call
             )
             self.recorded = library_of(sums[0]).stack(sums, 1) if sums else None
-        for position, param in zip(self.positions.tolist(), self.params) if self.new_state else ():
+        if self.new_state:
+            self._store_new_state()
+        if not self.is_held:
+            Counts(self.binding.count_addresses[self.positions]).add_one()
+
+    def _store_new_state(self) -> None:
+        for position, param in zip(self.positions.tolist(), self.params):
             for key, value in self.new_state.get(position, {}).items():
                 if value is None:
                     self.state[param].pop(key, None)
                 else:
                     self.state[param][key] = value
-        if not self.is_held:
-            Counts(self.binding.count_addresses[self.positions]).add_one()
 
     def _numbers(self, decision: Decision) -> Numbers:
         numbers = self.numbers.placed(self.batch.device if self.backend.keeps_numbers_on_device else None)

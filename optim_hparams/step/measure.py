@@ -42,15 +42,16 @@ class Meter:
 
     @np.errstate(all="ignore")
     def decide(self, jobs: Sequence[Job], params: Sequence[Tensor], policy: Policy) -> Decision:
-        measures, is_watched = policy.measures, policy.spike_sigma is not None or policy.records
+        measures = policy.measures
         if not measures and policy.loss_scale is None and policy.found_inf is None:
             return Decision(policy)
-        if (policy.clip not in (None, "value") or policy.nonfinite != "propagate" or is_watched) and any_fsdp1_shard(
-            params
-        ):
+        host_reads_norms = policy.spike_sigma is not None or policy.records
+        needs_whole_norms = policy.clip not in (None, "value") or policy.nonfinite != "propagate" or host_reads_norms
+        if needs_whole_norms and any_fsdp1_shard(params):
             raise ConfigError(f"norms would be local, since {FSDP1_HIDES_THE_WHOLE}, or the model's clip_grad_norm_")
 
-        on_device = policy.nonfinite != "raise" and not is_watched and all(job.can_skip_on_device for job in jobs)
+        host_must_wait = policy.nonfinite == "raise" or host_reads_norms
+        on_device = not host_must_wait and all(job.can_skip_on_device for job in jobs)
         squares = self.whole_sums([(job.slots, job.squares()) for job in jobs if measures], params, on_device)
         xp = library_of(squares)
         is_clipped = np.ones(len(squares), bool)
