@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,8 +29,8 @@ from .options import read_option
 
 
 def copyable_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """As in torch, hooks and a scheduler's patch of `step` stay behind. So does anything that holds addresses."""
-    left_out = ("step", "_stepper", "_binding", "_clipping", "recording")
+    """As in torch, hooks and a scheduler's patched methods stay behind. So does anything that holds addresses."""
+    left_out = ("step", "add_param_group", "_stepper", "_binding", "_clipping", "recording")
     return {key: value for key, value in vars(optimizer).items() if key not in left_out and not key.endswith("_hooks")}
 
 
@@ -103,7 +104,7 @@ class ClippingOptimizer(Optimizer):
     @property
     def backends(self) -> dict[str, int]:
         """Each back end that the last step used, with its number of tensors."""
-        return dict(self._stepper.backends)
+        return dict(Counter(name for name, tensors in self._stepper.backends for _ in range(tensors)))
 
     @torch._disable_dynamo  # compiled code calls the step as it is: it is fused already
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -164,9 +165,7 @@ class ClippingOptimizer(Optimizer):
         # A GradScaler sets these two around the step of an optimizer that was made with fused=True.
         scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         clip, records = self.clip, self._stepper.record is not None
-        policy = Policy(nonfinite=self.nonfinite, max_skips=self._max_skips, records=records)
-        policy = policy._replace(reports_norm=self._reports_norm)
-        policy = policy._replace(loss_scale=scaler[0], found_inf=scaler[1])
+        policy = Policy(self.nonfinite, *scaler, self._max_skips, records, self._reports_norm)
         if clip is None or not clip.is_on:
             return policy
         excluded = self._clipping.excluded(self.param_groups)

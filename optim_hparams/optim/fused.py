@@ -183,7 +183,7 @@ class FusedOptimizer(ClippingOptimizer):
                 self._advisor.review(own)
         params = chain.from_iterable([group["params"] for group in groups])
         is_same = binding is not None and (binding.method, binding.outline) == (method, outline_of(groups))
-        if binding is None or not is_same or not all(map(is_, params, binding.param_list)):
+        if binding is None or not is_same or not all(map(is_, params, binding.everyone.param_list)):
             binding = self._binding = Binding(method, groups)
         return [FusedPart(binding, settings, self.state)]
 

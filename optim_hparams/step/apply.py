@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at 0.1 ms a step
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

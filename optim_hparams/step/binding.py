@@ -5,10 +5,11 @@ This is slow, and happens when a parameter first has a gradient. It happens agai
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +18,15 @@ from torch import Tensor
 
 from ..backends.batch import matrix_shape
 from ..backends.choice import BackendError
-from ..backends.memory import is_plain, overlapping
+from ..backends.memory import overlapping
 from ..compiler.coefficients import all_coefficients, signature_of
 from ..compiler.program import HALF_DTYPES, Program, Variant
 from ..compiler.stages import compile_program
 from ..rules.rule import Group, Rule
-from .guards import Guards
+from .guards import make_guard
 from .naming import describe_param
 from .operands import check_gradient, check_parameter, conformed, kernel_obstacle, local
+from .roster import COUNT_COLUMN, PARAM_COLUMN, Roster
 from .sharding import FSDP1_HIDES_THE_WHOLE, is_dtensor, is_fsdp1_shard
 from .state import missing_state, state_dtype_for, state_keys, steps_in
 
@@ -54,9 +56,9 @@ class Method(NamedTuple):
         return compile_program(Variant(self.rule, signature, *dtypes, rounding, ndim=param.ndim))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Bucket:
-    """Parameters that one call of a back end can take together."""
+    """What parameters have in common if one call of a back end can take them together."""
 
     program: Program
     device: torch.device
@@ -65,57 +67,63 @@ class Bucket:
     is_sharded: bool
     is_held: bool  # at lr_mult 0, a parameter gets its state and no update
 
-    def allocate(self, positions: int) -> None:
-        self.state_keys = state_keys(self.program.states)
-        self.guards = Guards(positions)
-        self.grad_itemsize = self.program.variant.grad_dtype.itemsize
-        # For each position: the addresses of the parameter, of its states and of its step count.
-        self.addresses = np.zeros((len(self.state_keys) + 2, positions), np.int64)
+    @functools.cached_property
+    def state_keys(self) -> list[str]:
+        return state_keys(self.program.states)
 
 
 class Binding:
-    """What is known of each parameter, in arrays by position. It keeps no gradient or moment alive."""
+    """What is known of each of an optimizer's parameters, by position."""
 
     def __init__(self, method: Method, groups: Sequence[Mapping[str, Any]]) -> None:
         self.method, self.groups, self.outline = method, groups, outline_of(groups)
-        self.param_list: list[Tensor] = [param for group in groups for param in group["params"]]
-        size = len(self.param_list)
-        self.params = np.fromiter(self.param_list, object, size)
-        self.group_of = np.repeat(np.arange(len(groups)), [len(group["params"]) for group in groups])
-        self.buckets: list[Bucket] = []
-        self.bucket_of = np.full(size, _UNBOUND)
-        self.placements, self.counts = np.empty((2, size), object)
-        self.shapes, self.whole_shapes = np.zeros((2, size, 3), np.int64)
-        self.sizes, self.count_addresses = np.zeros((2, size), np.int64)
-        self._written = np.zeros((2, size, 1), np.int64)  # the starts and the lengths of the bytes that a step writes
+        params = np.fromiter((param for group in groups for param in group["params"]), object)
+        numbers = np.repeat(np.arange(len(groups)), [len(group["params"]) for group in groups])
+        size = len(params)
+        width = 2 * (len(method.rule.states) + 3)  # room for every state in 8 bits, the add-ons' too
+        objects, shapes = np.empty((3, size), object), np.zeros((2, size, 3), np.int64)
+        sizes, addresses = np.zeros(size, np.int64), np.zeros((size, width), np.int64)
+        self.everyone = Roster(np.arange(size), params, numbers, *objects, *shapes, sizes, addresses)
+        self._bytes_written = np.zeros_like(addresses)  # from each of the addresses on
+        self._buckets: dict[Bucket, int] = {}  # each with its number
+        self._bucket_of = np.full(size, _UNBOUND)
+        self._rosters: dict[bytes, list[tuple[Bucket, Roster]]] = {}  # the last that were asked for
+
+    def rosters(self, is_active: bytes) -> list[tuple[Bucket, Roster]]:
+        """Each bucket with those of its parameters that have a gradient, in an order that all ranks share."""
+        if is_active not in self._rosters:
+            bucket_of = np.where(np.frombuffer(is_active, bool), self._bucket_of, _UNBOUND)
+            members = {bucket: np.flatnonzero(bucket_of == number) for bucket, number in self._buckets.items()}
+            rosters = [(bucket, self.everyone.only(rows)) for bucket, rows in members.items() if len(rows)]
+            self._rosters = {is_active: sorted(rosters, key=lambda pair: pair[1].positions[0])}
+        return self._rosters[is_active]
 
     def bind(
-        self, stale: np.ndarray, active: np.ndarray, grads: np.ndarray, settings: Sequence[Group], state: Mapping
+        self, stale: np.ndarray, active: np.ndarray, grads: list[Any], settings: Sequence[Group], state: Mapping
     ) -> NewState:
         """Bind the `stale` positions, and put gradients that a back end can take into `grads`."""
-        new_state, is_first = {}, not self.buckets
+        new_state, is_first, params = {}, not self._buckets, self.everyone.params
+        self._rosters = {}
         try:
             for position in stale.tolist():
-                own = state.get(self.params[position], {})
-                with self.blaming(position):
-                    new_state[position] = self._bind_one(position, grads, settings[self.group_of[position]], own)
+                own_settings, own_state = settings[self.everyone.groups[position]], state.get(params[position], {})
+                with self.blaming(params[position]):
+                    new_state[position] = self._bind_one(position, grads, own_settings, own_state)
         except BaseException:
-            self.bucket_of[stale] = _UNBOUND
+            self._bucket_of[stale], self._bytes_written[stale] = _UNBOUND, 0
             raise
         self._set_apart_overlaps(active)
-        if is_first and self.method.rounding != "nearest" and not any(p.dtype in HALF_DTYPES for p in self.params):
-            warnings.warn(
-                f"rounding={self.method.rounding!r} has no effect: no parameter is bf16 or fp16", stacklevel=2
-            )
+        if is_first and self.method.rounding != "nearest" and not any(p.dtype in HALF_DTYPES for p in params):
+            message = f"rounding={self.method.rounding!r} has no effect: no parameter is bf16 or fp16"
+            warnings.warn(message, stacklevel=2)
         return {position: entries for position, entries in new_state.items() if entries}
 
-    def _bind_one(self, position: int, grads: np.ndarray, settings: Group, state: Mapping[str, Any]) -> dict[str, Any]:
-        param, method = self.params[position], self.method
-        check_parameter(param)
+    def _bind_one(self, position: int, grads: list[Any], settings: Group, state: Mapping[str, Any]) -> dict[str, Any]:
+        noted, method = self.everyone, self.method
+        check_parameter(param := noted.params[position])
         if problem := method.shape_problem(settings, param.shape):
             raise ValueError(problem)
-        given, weight = grads[position], local(param)
-        grad = grads[position] = conformed(given, param)
+        weight, grad = local(param), conformed(grads[position], param)
         check_gradient(grad, weight, None if method.takes_sparse_gradients else method.owner)
         program = method.program(param, grad.dtype, settings, steps_in(state, method.rule))
         if len(program.stages) > 1 and is_fsdp1_shard(param):
@@ -124,56 +132,47 @@ class Binding:
         new = missing_state(program, param, state, settings)
         count = new["step"] if "step" in new else state["step"]
         written = [weight, *(local(new.get(key, state.get(key))) for key in state_keys(program.states))]
-        obstacle = kernel_obstacle(program, grad, written)
+        obstacle, is_held = kernel_obstacle(program, grad, written), settings.get("lr_mult") == 0
         is_guarded = obstacle is None and not param.is_complex()
-        self.counts[position], self.count_addresses[position] = count, count.data_ptr()
-        self.placements[position] = getattr(param, "placements", None)
-        self.shapes[position], self.sizes[position] = matrix_shape(weight.shape), weight.numel()
-        self.whole_shapes[position] = matrix_shape(param.shape if is_dtensor(param) else weight.shape)
-        is_held = settings.get("lr_mult") == 0
-        self._note_written(position, [] if is_held or obstacle else written)
-        bucket = self._place(position, Bucket(program, weight.device, obstacle, is_guarded, is_dtensor(param), is_held))
-        if is_guarded:
-            bucket.guards.watch(position, [grad, *written])
+
+        grads[position] = grad
+        noted.guards[position] = make_guard([grad, *written]) if is_guarded else None
+        noted.counts[position], noted.placements[position] = count, getattr(param, "placements", None)
+        noted.shapes[position], noted.sizes[position] = matrix_shape(weight.shape), weight.numel()
+        noted.whole_shapes[position] = matrix_shape(param.shape if is_dtensor(param) else weight.shape)
+        noted.addresses[position, COUNT_COLUMN], self._bytes_written[position] = count.data_ptr(), 0
+        for column, tensor in enumerate(() if obstacle else written, PARAM_COLUMN):
+            noted.addresses[position, column] = tensor.data_ptr()
+            self._bytes_written[position, column] = 0 if is_held else tensor.nbytes
+        self._place(position, Bucket(program, weight.device, obstacle, is_guarded, is_dtensor(param), is_held))
         return new
 
-    def _place(self, position: int, bucket: Bucket) -> Bucket:
-        if bucket not in self.buckets:
-            bucket.allocate(len(self.params))
-            self.buckets.append(bucket)
-        self.bucket_of[position] = self.buckets.index(bucket)
-        return self.buckets[self.bucket_of[position]]
-
-    def _note_written(self, position: int, tensors: list[Tensor]) -> None:
-        if (more := len(tensors) - self._written.shape[2]) > 0:
-            self._written = np.pad(self._written, ((0, 0), (0, 0), (0, more)))
-        self._written[:, position] = 0
-        for column, tensor in enumerate(filter(is_plain, tensors)):
-            self._written[:, position, column] = tensor.data_ptr(), tensor.nbytes
+    def _place(self, position: int, bucket: Bucket) -> None:
+        self._bucket_of[position] = self._buckets.setdefault(bucket, len(self._buckets))
 
     def _set_apart_overlaps(self, active: np.ndarray) -> None:
         """Threads would race on tensors that share memory, so torch operations step those one after another."""
 
         def shared() -> np.ndarray:
-            starts, lengths = self._written
+            starts, lengths = self.everyone.addresses, self._bytes_written
             return np.flatnonzero(overlapping(starts.ravel(), lengths.ravel()).reshape(starts.shape).any(axis=1))
 
         # What is noted of an inactive parameter may be out of date. It is looked at again when it has a gradient.
         resting = np.setdiff1d(shared(), active)
-        self.bucket_of[resting], self._written[:, resting] = _UNBOUND, 0
+        self._bucket_of[resting], self._bytes_written[resting] = _UNBOUND, 0
         for position in shared().tolist():
-            old = self.buckets[self.bucket_of[position]]
-            self._place(position, Bucket(old.program, old.device, _SHARES_MEMORY, False, old.is_sharded, old.is_held))
+            old = list(self._buckets)[self._bucket_of[position]]
+            self._place(position, replace(old, obstacle=_SHARES_MEMORY, is_guarded=False))
 
     @contextmanager
-    def blaming(self, position: int) -> Iterator[None]:
+    def blaming(self, param: Tensor) -> Iterator[None]:
         """Name the parameter in what is raised inside."""
         try:
             yield
         except (ValueError, RuntimeError) as error:
             if type(error) in (ValueError, RuntimeError, BackendError):
                 who = f"backend={self.method.backend!r} " if isinstance(error, BackendError) else ""
-                error.args = (f"{who}cannot step {describe_param(self.groups, self.params[position])}: {error}",)
+                error.args = (f"{who}cannot step {describe_param(self.groups, param)}: {error}",)
             raise
 
 

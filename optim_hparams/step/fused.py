@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections import defaultdict
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,11 @@ from ..backends.choice import TORCH
 from ..backends.runner import LocalSum, run_stages
 from ..compiler.program import GRAD, GRADIENT_SCALE, PARAM, PROCEED, VALUE_LIMIT, Program
 from .adaptive import clip_adaptively
-from .binding import Binding, Bucket, NewState
-from .counts import Counts
+from .binding import Bucket, NewState
 from .jobs import Decision, Job, gradient_squares
 from .numbers import PendingNumbers
 from .operands import conformed, has_values
+from .roster import Roster
 from .sharding import call_on_whole_matrices
 
 # How many of the largest matrices one rank stacks at a time. An accelerator needs more to keep busy.
@@ -31,19 +30,18 @@ _STACKED_ON_CPU, _STACKED_ELSEWHERE = 1, 2
 
 @dataclass(eq=False)
 class FusedJob(Job):
-    binding: Binding
     bucket: Bucket
-    positions: np.ndarray
+    roster: Roster
     program: Program
     backend: Backend
     batch: Batch
     numbers: PendingNumbers
     settings: Sequence[dict[str, Any]]
     state: dict[Tensor, dict[str, Any]]
-    new_state: NewState = field(default_factory=dict)
+    new_state: NewState
 
     def __post_init__(self) -> None:
-        self.params, self.counts = self.binding.params[self.positions].tolist(), self.binding.counts[self.positions]
+        self.params, self.counts = self.roster.param_list, self.roster.counts
         self.backend_name, self.is_held = self.backend.name, self.bucket.is_held
         self.runs_alone = self.program.calls_matrices
         self._computes = not self.is_held and has_values(self.batch.tensors[PARAM][0])
@@ -74,7 +72,7 @@ class FusedJob(Job):
         if not (self.runs_alone and self._computes):
             return [self]
         alike = defaultdict(list)
-        for index, (param, group) in enumerate(zip(self.params, self.binding.group_of[self.positions].tolist())):
+        for index, (param, group) in enumerate(zip(self.params, self.roster.groups.tolist())):
             mesh, placements = getattr(param, "device_mesh", None), getattr(param, "placements", None)
             alike[group, param.shape, mesh, placements].append(index)
         room = max(param.numel() for param in self.params)
@@ -86,12 +84,10 @@ class FusedJob(Job):
         return pieces
 
     def _piece(self, indices: list[int]) -> FusedJob:
-        piece = copy.copy(self)
-        piece.positions, piece.slots = self.positions[indices], self.slots[indices]
-        piece.batch = self.batch.part(indices)
         rows, others, skipped = self.numbers
-        piece.numbers = PendingNumbers(rows[indices], None if others is None else others[indices], skipped)
-        piece.__post_init__()
+        numbers = PendingNumbers(rows[indices], None if others is None else others[indices], skipped)
+        piece = replace(self, roster=self.roster.only(indices), batch=self.batch.part(indices), numbers=numbers)
+        piece.slots = self.slots[indices]
         return piece
 
     def run(self, decision: Decision) -> Generator[list[LocalSum], None, None]:
@@ -100,9 +96,9 @@ class FusedJob(Job):
             torch.autograd.graph.increment_version(self.params)
             if self.bucket.is_sharded:
                 torch.autograd.graph.increment_version(self.batch.tensors[PARAM])
-            group = self.settings[self.binding.group_of[self.positions[0]]]
+            group = self.settings[self.roster.groups[0]]
             call = functools.partial(call_on_whole_matrices, self.params[0], group)
-            whole_shapes = self.binding.whole_shapes[self.positions]
+            whole_shapes = self.roster.whole_shapes
             sums = yield from run_stages(
                 self.program, self.backend, self.batch, self._numbers(decision), whole_shapes, call
             )
@@ -110,10 +106,10 @@ class FusedJob(Job):
         if self.new_state:
             self._store_new_state()
         if not self.is_held:
-            Counts(self.binding.count_addresses[self.positions]).add_one()
+            self.roster.step_counts.add_one()
 
     def _store_new_state(self) -> None:
-        for position, param in zip(self.positions.tolist(), self.params):
+        for position, param in zip(self.roster.position_list, self.params):
             for key, value in self.new_state.get(position, {}).items():
                 if value is None:
                     self.state[param].pop(key, None)

@@ -9,7 +9,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,25 +49,3 @@ def torch_guards_work() -> bool:
 
 def make_guard(tensors: Sequence[Tensor]) -> Any:
     return torch_guard(tensors) if torch_guards_work() else PortableGuard(tensors)
-
-
-class Guards:
-    """A guard for each member of a bucket. While the same members have gradients, a quicker one covers them all."""
-
-    def __init__(self, positions: int) -> None:
-        self._each = np.empty(positions, object)
-        self._last_active: bytes | None = None
-        self._of_columns: list[Any] = []
-
-    def watch(self, position: int, tensors: Sequence[Tensor]) -> None:
-        self._each[position], self._last_active = make_guard(tensors), None
-
-    def check(self, positions: np.ndarray, columns: Sequence[Sequence[Any]]) -> np.ndarray | bool:
-        """For each of `positions`, whether its tensors are laid out as those that were watched."""
-        is_steady, self._last_active = positions.tobytes() == self._last_active, positions.tobytes()
-        if is_steady and self._of_columns and all(own.check(*column) for own, column in zip(self._of_columns, columns)):
-            return True
-        guards = self._each[positions]
-        passed = np.fromiter(map(type(guards[0]).check, guards, *columns), bool)
-        self._of_columns = list(map(make_guard, columns)) if is_steady and passed.all() else []
-        return passed

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -32,7 +31,7 @@ def stepping_in_backward(
     _check(get_parts(), get_policy(), groups)
     _call_step_hooks(optimizer, "pre")
     parts: Any = get_parts()  # only now, since a hook may have changed a setting
-    policy, used, stepped = get_policy(), Counter[str](), set[int]()
+    policy, used, stepped = get_policy(), list[tuple[str, int]](), set[int]()
 
     if stepper.record is not None:
         stepper.record.begin_step(groups)
@@ -44,7 +43,7 @@ def stepping_in_backward(
                 "micro-batches before the block, and use activation checkpointing with use_reentrant=False"
             )
         stepper.step([dataclasses.replace(part, only=position)], groups, policy)
-        used.update(stepper.backends)
+        used.extend(stepper.backends)
         stepped.add(id(param))
         param.grad = None
 

@@ -20,17 +20,17 @@ Groups = Sequence[dict[str, Any]]
 class Policy(NamedTuple):
     """What a step is asked to do with its gradients."""
 
-    clip: str | None = None  # norm, per_param, value or adaptive
-    threshold: float = np.inf
-    excluded: frozenset[int] = frozenset()  # the ids of parameters that are not clipped
     nonfinite: str = "propagate"
     loss_scale: Tensor | None = None  # from a GradScaler: what the gradients are still multiplied by
     found_inf: Tensor | None = None  # likewise: not 0 if it wants the step left out
-    spike_sigma: float | None = None
-    spike_window: int = 0
     max_skips: int | None = None
     records: bool = False
     reports_norm: bool = False
+    clip: str | None = None  # norm, per_param, value or adaptive
+    threshold: float = np.inf
+    excluded: frozenset[int] = frozenset()  # the ids of parameters that are not clipped
+    spike_sigma: float | None = None
+    spike_window: int = 0
 
     @property
     def measures(self) -> bool:

@@ -10,9 +10,8 @@ import numpy as np
 from ..backends.batch import Numbers, beside, library_of, upload
 from ..compiler.coefficients import all_coefficients, signature_of
 from ..compiler.program import SEED, Program
-from .binding import Binding
-from .counts import Counts
 from .jobs import Doubt
+from .roster import Roster
 
 
 class PendingNumbers(NamedTuple):
@@ -31,40 +30,39 @@ class PendingNumbers(NamedTuple):
 
 
 def numbers_for(
-    program: Program, binding: Binding, positions: np.ndarray, settings: Sequence[dict[str, Any]], doubt: Doubt | None
+    program: Program, roster: Roster, settings: Sequence[dict[str, Any]], doubt: Doubt | None
 ) -> PendingNumbers | None:
     """None if `program` no longer fits the settings and the step counts."""
-    counts = Counts(binding.count_addresses[positions]).read()
-    rows = _rows(program, binding, positions, settings, counts)
+    counts = roster.step_counts.read()
+    rows = _rows(program, roster, settings, counts)
     if doubt is None:
         return None if rows is None else PendingNumbers(rows)
-    was_counted = np.fromiter(map(doubt.counted.__contains__, map(id, binding.counts[positions])), bool)
-    rows_if_skipped = _rows(program, binding, positions, settings, counts - was_counted)
+    was_counted = np.fromiter(map(doubt.counted.__contains__, map(id, roster.counts)), bool)
+    rows_if_skipped = _rows(program, roster, settings, counts - was_counted)
     if rows is None or rows_if_skipped is None:  # a switch may depend on the count, so the host must know
         doubt.resolve()
-        return numbers_for(program, binding, positions, settings, None)
+        return numbers_for(program, roster, settings, None)
     return PendingNumbers(rows, rows_if_skipped, doubt.skipped)
 
 
 def _rows(
-    program: Program, binding: Binding, positions: np.ndarray, settings: Sequence[dict[str, Any]], counts: np.ndarray
+    program: Program, roster: Roster, settings: Sequence[dict[str, Any]], counts: np.ndarray
 ) -> np.ndarray | None:
-    if not 0 <= counts.min() <= counts.max() < np.inf:
-        return None
-    groups = binding.group_of[positions]
-    keys = counts.astype(np.int64) * len(settings) + groups
+    keys = np.floor(counts) * len(settings) + roster.groups
     cohorts = sorted(set(keys.tolist()))
     coefficients = []
     for cohort in cohorts:
-        count, group = divmod(cohort, len(settings))
+        if not 0 <= cohort < np.inf:
+            return None
+        count, group = divmod(int(cohort), len(settings))
         own = all_coefficients(program.variant.rule, settings[group], count + 1)
         if signature_of(own) != program.variant.signature:
             return None
         coefficients.append(list(own.values()))
     rows = program.numbers(coefficients)[np.array(cohorts).searchsorted(keys)]
     if program.is_stochastic:
-        seeds = np.array([group["rounding_seed"] for group in settings], np.uint64)[groups]
-        rows[:, SEED] = _mix(seeds, positions.astype(np.uint64), counts.astype(np.uint64))
+        seeds = np.array([group["rounding_seed"] for group in settings], np.uint64)[roster.groups]
+        rows[:, SEED] = _mix(seeds, roster.positions.astype(np.uint64), counts.astype(np.uint64))
     return rows
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,7 +24,7 @@ class Stepper:
     Attributes:
         lock: Held during a step, so that threads take turns.
         grad_norm: The last step's global norm before clipping, if that step measured it.
-        backends: How many tensors each back end took in the last step.
+        backends: For each job of the last step, its back end and its number of tensors.
         record: Where steps are recorded, inside `recording()`.
     """
 
@@ -33,7 +32,7 @@ class Stepper:
         self.lock = threading.RLock()
         self.skips = Skips()
         self.grad_norm: Numbers | None = None
-        self.backends: Counter[str] = Counter()
+        self.backends: list[tuple[str, int]] = []
         self.meter = Meter()
         self.record: Record | None = None
         self._why_busy: str | None = None
@@ -65,7 +64,7 @@ class Stepper:
             with uninterrupted():
                 ran = [] if decision.proceed is False else apply(jobs, decision)
                 self.skips.remember(verdict, ran)
-                self.backends = sum((Counter({job.backend_name: len(job.slots)}) for job in jobs), Counter())
+                self.backends = [(job.backend_name, len(job.slots)) for job in jobs]
             self.skips.report_known(groups)
 
             if self.record is not None and policy.records:
