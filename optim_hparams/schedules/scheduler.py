@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._callers import is_for_distributed_checkpoint
 from . import fields
+from .finetuning import intercept_added_groups
 from .plateau import Plateau
 from .position import Position
 from .shapes import Schedule
@@ -183,10 +184,11 @@ class Scheduler(LRScheduler):
         if len(groups) == len(accounts) and all(group is own.group for group, own in zip(groups, accounts)):
             return []
         known = {id(own.group): own for own in accounts}
-        # torch's load_state_dict replaces each dict with a new one over the same list of parameters.
-        labels = {id(own.group["params"]): own.labels for own in accounts}
+        # Loading replaces each dict with a new one over the same parameters.
+        labels = {tuple(map(id, own.group["params"])): own.labels for own in accounts}
         self._accounts = [
-            known.get(id(group)) or self._open(group, labels.get(id(group["params"]), [str(group.get("name"))]))
+            known.get(id(group))
+            or self._open(group, labels.get(tuple(map(id, group["params"])), [str(group.get("name"))]))
             for group in groups
         ]
         return [own for own in self._accounts if id(own.group) not in known]
@@ -229,7 +231,14 @@ class Scheduler(LRScheduler):
         if self._tracks:
             self.optimizer.register_step_pre_hook(_weakly(self._before_step))
             self.optimizer.register_state_dict_pre_hook(_weakly(self._take_in_edits))
+            intercept_added_groups(self.optimizer, self._add_at_current_lr)
         self.optimizer.register_load_state_dict_post_hook(_weakly(self._after_optimizer_load))
+
+    def _add_at_current_lr(self, group: dict[str, Any]) -> None:
+        if driver := drivers_of(group, [str(group.get("name"))], self._tracks).get("lr"):
+            group = {**group, "lr": group["lr"] / (driver.factor(self._position.exact(self.last_epoch)) or 1.0)}
+        type(self.optimizer).add_param_group(self.optimizer, group)
+        self._before_step()
 
     def _before_step(self) -> None:
         self._finish_loading()

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -154,3 +155,40 @@ def test_set_clip_reaches_through_the_wrapper(cls, tmp_path):
     module = Clipped()
     trainer_for(tmp_path).fit(module, loader())
     torch.testing.assert_close(module.layers.state_dict(), by_torch()[0])
+
+
+class WithBackbone(Module):
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        self.backbone = self.layers[0]
+
+
+class WithBackboneOnTorch(WithBackbone):
+    def configure_optimizers(self):
+        trained = [param for param in self.parameters() if param.requires_grad]
+        optimizer = getattr(torch.optim, self.recipe)(trained, lr=0.1)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, 32)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_backbone_that_is_unfrozen_gets_each_factor_once(name, resumes, tmp_path):
+    def fit(module, epochs, checkpoint=None):
+        unfreeze = lightning.pytorch.callbacks.BackboneFinetuning(2, initial_denom_lr=1)
+        trainer = trainer_for(tmp_path, max_epochs=epochs, callbacks=[unfreeze], limit_train_batches=4)
+        trainer.fit(module, loader(2), ckpt_path=checkpoint)
+        return trainer
+
+    def trained(kind, recipe):
+        if resumes:
+            fit(kind(recipe), 3).save_checkpoint(tmp_path / "saved.ckpt")
+        return fit(kind(recipe), 5, tmp_path / "saved.ckpt" if resumes else None)
+
+    schedule = {"linear_decay": {"t_max": 32}}
+    trainer = trained(WithBackbone, {"optimizer": {name.lower(): {"lr": 0.1}}, "scheduler": schedule})
+    torch.testing.assert_close(trainer.model.state_dict(), trained(WithBackboneOnTorch, name).model.state_dict())
+
+    twin = copy.deepcopy(trainer.optimizers[0])
+    twin.add_param_group({"params": [torch.zeros(1)]})
+    assert len(twin.param_groups) == len(trainer.optimizers[0].param_groups) + 1
