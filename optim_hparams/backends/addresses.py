@@ -69,7 +69,7 @@ class KernelBackend(Backend):
 def _cut_into_chunks(table: np.ndarray, units: np.ndarray, span: np.ndarray | int) -> None:
     table[:-1, UNITS], table[:-1, SPAN] = units, span
     # An empty tensor gets one empty chunk, so that every tensor has a sum.
-    table[1:, FIRST_CHUNK] = np.cumsum(np.maximum(-(-units // span), 1))
+    table[1:, FIRST_CHUNK] = np.maximum(-(-units // span), 1).cumsum()
 
 
 def _add_layers(partial: Tensor, layers: int, size: int) -> Tensor:

@@ -47,12 +47,15 @@ def run_stages(
             if (value := walk.inputs.get(operand.name)) is not None
         }
         extra = [beside(small.get(value, Per.TENSOR).double()[:, None], numbers) for value in walk.extra_numbers]
-        return backend.run(walk, batch.including(inputs | outputs), library_of(numbers).hstack([numbers, *extra]))
+        own_numbers = library_of(numbers).hstack([numbers, *extra]) if extra else numbers
+        return backend.run(walk, batch.including(inputs | outputs), own_numbers)
 
     for stage in program.stages[:-1]:
         first = batch.tensors[PARAM][0]
         shape = len(batch.shapes), *first.shape
-        stacks = {name: torch.zeros(shape, dtype=program.variant.real, device=batch.device) for name in stage.calls}
+        # A pass that the device skips writes nothing, and a function must not be given leftovers.
+        allocate = torch.zeros if isinstance(numbers, Tensor) else torch.empty
+        stacks = {name: allocate(shape, dtype=program.variant.real, device=batch.device) for name in stage.calls}
         sums = {value: small.add_up(value) for value in stage.small_sums}
         for walk in stage.passes:
             results = run(walk, {name: stack.unbind() for name, stack in stacks.items()})

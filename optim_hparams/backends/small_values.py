@@ -27,10 +27,14 @@ class SmallValues:
 
     def __init__(self, program: Program, batch: Batch, numbers: Numbers, whole_shapes: np.ndarray) -> None:
         self._program, self._batch, self._whole_shapes = program, batch, whole_shapes
-        self._numbers = torch.as_tensor(numbers, device=numbers.device if isinstance(numbers, Tensor) else "cpu")
-        self._device = self._numbers.device
+        self._given_numbers = numbers
+        self._device = numbers.device if isinstance(numbers, Tensor) else torch.device("cpu")
         self._known: dict[Value, Tensor] = {}
-        self._lengths = functools.cache(functools.partial(_lengths, batch.shapes, self._device))
+        self._owners: dict[tuple[Per, Per], Tensor] = {}
+
+    @functools.cached_property
+    def _numbers(self) -> Tensor:
+        return torch.as_tensor(self._given_numbers, device=self._device)
 
     def learn(self, value: Value, result: Numbers) -> Tensor:
         """Take note of a sum. Under sharding, the tensor that this returns is then completed in place."""
@@ -52,7 +56,10 @@ class SmallValues:
         if value.per == per:
             return result
         result = result if result.dtype == torch.bool else result.to(self._dtype(per))
-        return result.repeat_interleave(self._lengths(value.per, per), output_size=int(self._batch.sizes(per).sum()))
+        if (value.per, per) not in self._owners:  # for each number of the result, the one that it repeats
+            lengths, size = self._lengths(value.per, per).int(), int(self._batch.sizes(per).sum())
+            self._owners[value.per, per] = torch.repeat_interleave(lengths, output_size=size)
+        return result.index_select(0, self._owners[value.per, per])
 
     def for_each_tensor(self, value: Value, per: Per) -> list[Tensor]:
         """`value` as an operand of a pass."""
@@ -71,6 +78,10 @@ class SmallValues:
         for states, pieces in copies:
             torch._foreach_copy_(list(states), [piece.view(state.shape) for state, piece in zip(states, pieces)])
 
+    def _lengths(self, coarse: Per, fine: Per) -> Tensor:
+        """For each number of a `coarse` value, how many numbers of a `fine` one it covers."""
+        return upload(np.repeat(self._batch.sizes(fine & ~coarse), self._batch.sizes(coarse)), self._device)
+
     def _dtype(self, per: Per) -> torch.dtype:
         return torch.float64 if per == Per.TENSOR else self._program.variant.real
 
@@ -88,8 +99,3 @@ class SmallValues:
         if value.op == "small_state":
             return self._state(value.detail).to(self._dtype(value.per))
         return _OPS[value.op](*(self.get(arg, value.per) for arg in value.args))
-
-
-def _lengths(shapes: np.ndarray, device: torch.device, coarse: Per, fine: Per) -> Tensor:
-    """For each number of a `coarse` value, how many numbers of a `fine` one it covers."""
-    return upload(np.repeat(axis_product(shapes, fine & ~coarse), axis_product(shapes, coarse)), device)

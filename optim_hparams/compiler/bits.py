@@ -62,3 +62,12 @@ def noise(stream: int) -> Bits:
     word = (word ^ word.high_bits(13)) * 0xC2B2AE35
     word ^= word.high_bits(16)
     return word.high_bits(16) if stream % 2 else word & 0xFFFF
+
+
+def dither(stream: int, count: int) -> Bits:
+    """`count` random bits, for a fifth of the arithmetic of `noise`.
+
+    They are as good for each element, since the seed is new at every step. Across elements they form a lattice.
+    """
+    # Powers of a multiplier from Steele and Vigna (arXiv:2001.05304), so that the streams are spread evenly together.
+    return ((Bits("index") + Bits("seed")) * pow(0x915F77F5, stream + 1, 2**32)).high_bits(32 - count)

@@ -14,7 +14,7 @@ import torch
 
 from ..rules.value import Value
 from . import rounding
-from .bits import Bits, bits_of, choose_bits, noise
+from .bits import Bits, bits_of, choose_bits, dither
 from .program import Operand, load
 
 _DROPPED = 20  # of fp32's 23 mantissa bits
@@ -39,7 +39,7 @@ def written(name: str, dtype: torch.dtype, value: Value, stream: int | None) -> 
     A step always rounds stochastically, or a slow average would never move.
     """
     if dtype == torch.uint8:
-        random = (noise(stream) << (_DROPPED - 16)) if stream is not None else 2 ** (_DROPPED - 1)
+        random = dither(stream, _DROPPED) if stream is not None else 2 ** (_DROPPED - 1)
         return {operand: bits.value for operand, bits in zip(operands(name, dtype), _encode(value, random))}
     if dtype == torch.bfloat16:
         value = rounding.nearest(value, dtype) if stream is None else rounding.stochastic(value, dtype, stream)
@@ -63,9 +63,8 @@ def _decode(code: Bits, scale: Bits) -> Value:
 
 
 def _encode(x: Value, random: Bits | int) -> tuple[Bits, Bits]:
-    # Adding 1 to the exponent turns inf and NaN negative, so that they do not spoil their neighbours' scale.
-    peak = Bits("block_max", _size(x) + 2**23).at_least(0) - 2**23
-    is_signed = Bits("block_max", choose_bits(x < 0, 1, 0))
+    negative, positive = _largest(x, sign=2**31), _largest(x, sign=0)
+    peak, is_signed = positive.at_least(negative), negative.at_most(1)
     top = (peak + (2**_DROPPED - 1)) >> 23  # the peak's exponent if it is rounded up
     base = (top - 30 + (is_signed << 4)).at_least(1)
     sign_bit, origin = is_signed << 7, base << 23
@@ -78,6 +77,12 @@ def _encode(x: Value, random: Bits | int) -> tuple[Bits, Bits]:
     level = level.at_least(size.at_most(is_signed ^ 1))
     level = level.at_most(choose_bits(x == x, _non_finite_level(sign_bit), _non_finite_level(sign_bit) + 1))
     return level | ((bits_of(x) >> 24) & sign_bit), base | (is_signed << 8)
+
+
+def _largest(x: Value, sign: int) -> Bits:
+    """The size of the block's largest finite value that has this sign bit, or 0."""
+    # Adding 1 to the exponent turns inf and NaN negative or tiny, so that they do not spoil their neighbours' scale.
+    return Bits("block_max", bits_of(x) + (sign + 2**23)).at_least(2**23) - 2**23
 
 
 def _size(x: Value) -> Bits:

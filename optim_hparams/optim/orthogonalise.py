@@ -6,6 +6,7 @@ Each step is `X = (aI + bR + cR²) X`, with `R = X Xᵀ`.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -30,25 +31,24 @@ def matrix_norms(x: Tensor) -> Tensor:
 
 
 def orthogonalised(x: Tensor, polynomials: Sequence[Polynomial]) -> Tensor:
-    """`x` is a stack of matrices whose singular values are at most 1."""
-    if x.shape[1] > x.shape[2]:
+    """`x` is a stack of matrices whose singular values are at most 1. It may be overwritten."""
+    rows, columns = x.shape[1:]
+    if rows > columns:
         return orthogonalised(x.mT, polynomials).mT
     # Several steps on R alone lose accuracy: too much in bf16, and in fp32 unless it starts afresh after the second.
-    on_gram = x.dtype != torch.bfloat16 and x.shape[2] >= _LEAST_ASPECT_FOR_GRAM * x.shape[1]
-    starts = [0, *range(2, len(polynomials), 3)] if on_gram else list(range(len(polynomials)))
-    for start, stop in zip(starts, [*starts[1:], None]):
-        x = _steps(x, polynomials[start:stop])
+    if x.dtype == torch.bfloat16 or columns < _LEAST_ASPECT_FOR_GRAM * rows:
+        for a, b, c in polynomials:
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return x
+    spare = torch.empty_like(x)  # in the layout of `x`, so that a tall matrix is never transposed in memory
+    for start, stop in pairwise([0, *range(2, len(polynomials), 3), len(polynomials)] if polynomials else []):
+        x, spare = torch.bmm(_combined(x @ x.mT, polynomials[start:stop]), x, out=spare), x
     return x
 
 
-def _steps(x: Tensor, polynomials: Sequence[Polynomial]) -> Tensor:
-    """Several steps with only two products that involve the large `x`."""
-    if not polynomials:
-        return x
-    gram = x @ x.mT
-    if len(polynomials) == 1:
-        a, b, c = polynomials[0]
-        return torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+def _combined(gram: Tensor, polynomials: Sequence[Polynomial]) -> Tensor:
+    """The one factor that takes `X` through several steps, from its small `R` alone."""
     product = None
     for number, (a, b, c) in enumerate(polynomials, 1):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -56,4 +56,4 @@ def _steps(x: Tensor, polynomials: Sequence[Polynomial]) -> Tensor:
         product = factor if product is None else factor @ product
         if number < len(polynomials):
             gram = factor @ gram @ factor
-    return product @ x  # type: ignore[operator]
+    return product  # type: ignore[return-value]

@@ -122,6 +122,21 @@ def test_rounding_is_unbiased():
     torch.testing.assert_close(kept(values).view(-1, 4).mean(0), values[:4], rtol=0.05, atol=0)
 
 
+def test_rounding_errors_are_not_shared_between_states_steps_or_a_whole_block():
+    weight = torch.zeros(SIZE)
+    weight.grad = torch.full_like(weight, 1.03)  # between two codes, as its square is
+    optimizer = optim.Adam([weight], betas=(0.0, 0.0), state_dtype="8bit")
+    stored = []
+    for _ in range(300):
+        optimizer.step()
+        stored.append(torch.stack([as_floats(name, optimizer.state[weight]) for name in ("exp_avg", "exp_avg_sq")]))
+    first, second = torch.stack(stored, 1)
+    assert first.mean(0).sub(1.03).abs().max() < 0.02  # every element is unbiased on its own
+    for pair in ((first, second), (first[1:], first[:-1])):
+        assert torch.stack([side.flatten() for side in pair]).corrcoef()[0, 1].abs() < 0.1
+    assert first.view(-1, 64).mean(1).sub(1.03).abs().max() < 0.02  # a block does not round one way together
+
+
 @pytest.mark.parametrize("key", FUSED)
 def test_every_optimizer_stays_close_to_its_fp32_self_and_resumes_exactly(key):
     ours, exact = random_params([(70, 61)]), random_params([(70, 61)])

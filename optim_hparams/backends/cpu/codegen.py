@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import re
 from typing import NamedTuple
 
 import torch
@@ -50,7 +52,7 @@ _SPELLINGS = {
     "to_bits": "to_bits(float32({0}))",
     "from_bits": "REAL(from_bits({0}))",
     "integer": "int32({detail})",
-    "index": "int32(i)",
+    "index": "index",
     "seed": "int32(int64(numbers[{detail}]))",
     "block_max": "int32(0)",  # the loop over the block then raises it
     **{op: f"{op}({{0}}, {{1}})" for op in ("int_add", "int_sub", "int_mul", "int_max", "int_min")},
@@ -104,6 +106,7 @@ while first < end:
     to_column = row // rows * columns - row * columns
     last = min(end, (row + 1) * columns)
     for i in range(first, last):
+        index = int32(i)
         {body}
     first = last"""
 
@@ -123,6 +126,7 @@ for tile in range(start, stop):
         {{after}}"""
 
 _CHUNK, _STRIP, _ELEMENT = range(3)  # how often an instruction's value changes
+_VALUE = re.compile(r"\bv\d+\b")  # the name of one
 
 
 @functools.cache
@@ -149,10 +153,12 @@ class _Code:
     """A pass's instructions, sorted by the loop that each belongs in.
 
     Encoding a block needs its maxima first. What depends on them is "late", and runs in a second loop over the block.
+    So do all stores, where the slow root and division of an update overlap with the encoding.
     """
 
     def __init__(self, walk: Pass) -> None:
         self._walk, self._spelt = walk, spell(walk, _SPELLINGS)
+        self._loops = itertools.count()
         self._pace: list[int] = []
         self._is_late: list[bool] = []
         for number, (op, args, detail, _) in enumerate(walk.instructions):
@@ -165,31 +171,32 @@ class _Code:
             self._pace.append(_STRIP if op == "block_max" else pace)
             self._is_late.append(op == "block_max" or any(self._is_late[arg] for arg in args))
         self.maxima = {n: own.args[0] for n, own in enumerate(walk.instructions) if own.op == "block_max"}
-        self.held = [n for n, own in enumerate(walk.instructions) if own.op == "hold"]
+        self.held = sorted({own.args[0] for own in walk.instructions if own.op == "hold"})
 
     def lines(self, pace: int, late: bool = False) -> list[str]:
-        """The instructions and the stores that belong in one place. LLVM drops what is not used there."""
-        numbers = [n for n, own in enumerate(self._pace) if own == pace and self._is_late[n] == late]
-        if pace == _ELEMENT and late:
-            numbers = sorted(self._needed_again(numbers))
-        lines = [
-            f"v{n} = held{n}[i - strip]" if late and n in self.held else self._spelt[n]
-            for n in numbers
-            if n not in self.maxima
-        ]
-        for number, value in self._walk.stores.items():
-            operand = self._walk.operands[number]
-            if (_STRIP if operand.per_block else _ELEMENT, self._is_late[value]) == (pace, late):
-                lines.append(f"write({_place(number, operand)}, {_HELD_AS[operand.dtype][2].format(f'v{value}')})")
-        return lines
+        """The instructions and the stores that belong outside the loops over elements."""
+        numbers = (n for n, own in enumerate(self._pace) if own == pace and self._is_late[n] == late)
+        return [self._spelt[n] for n in numbers if n not in self.maxima] + self._stores(pace, late)
 
-    def _needed_again(self, late: list[int]) -> set[int]:
-        """The second loop computes anew whatever it needs, starting from the held values."""
-        needed = set(late)
+    def body(self, more: list[str], late: bool = False) -> list[str]:
+        """What a loop over elements needs for its stores and for `more`. The late one starts from the held values."""
+        effects, lines = self._stores(_ELEMENT, late) + more, []
+        needed = set(_VALUE.findall("\n".join(effects)))
         for n in reversed(range(len(self._pace))):
-            if n in needed and n not in self.held:
-                needed.update(arg for arg in self._walk.instructions[n].args if self._pace[arg] == _ELEMENT)
-        return needed
+            if f"v{n}" in needed and self._pace[n] == _ELEMENT:
+                lines.append(f"v{n} = held{n}[i - strip]" if late and n in self.held else self._spelt[n])
+                needed.update(_VALUE.findall(lines[-1]))
+        # Each loop has names of its own, since Numba is slow to compile a variable that is assigned in two places.
+        own, loop = {line.split()[0] for line in lines}, next(self._loops)
+        return [_VALUE.sub(lambda v: v[0] + f"_{loop}" * (v[0] in own), line) for line in lines[::-1] + effects]
+
+    def _stores(self, pace: int, late: bool) -> list[str]:
+        return [
+            f"write({_place(number, operand)}, {_HELD_AS[operand.dtype][2].format(f'v{value}')})"
+            for number, value in self._walk.stores.items()
+            for operand in [self._walk.operands[number]]
+            if (_STRIP if operand.per_block else _ELEMENT, bool(self.maxima)) == (pace, late)
+        ]
 
 
 def _loop(header: str, body: list[str]) -> list[str]:
@@ -206,23 +213,29 @@ def _flat(walk: Pass, code: _Code) -> list[str]:
         if operand.per == Per.ELEMENT and not operand.per_block and (size := operand.dtype.itemsize)
         for line in range(0, strip * size, _LINE_BYTES)
     ]
-    body = code.lines(_ELEMENT)
-    body += [f"v{n} = int_max(v{n}, v{arg})" for n, arg in code.maxima.items()]
+    body = [f"v{n} = int_max(v{n}, v{arg})" for n, arg in code.maxima.items()]
     body += [f"held{n}[i - strip] = v{n}" for n in code.held]
     for n, (value, _, squared) in enumerate(walk.sums):
         body.append(f"total{n} = add_product(total{n}, float64(v{value}), {f'float64(v{value})' if squared else 1.0})")
 
     def one_strip(length: str) -> list[str]:
         def each_element(lines: list[str]) -> list[str]:
-            return _loop(f"for offset in range({length}):", ["i = strip + offset", *lines])
+            return _loop(
+                f"for offset in range({length}):",
+                ["i = strip + offset", "index = int_add(first_index, int32(offset))", *lines],
+            )
 
-        lines = ["i = strip", *code.lines(_STRIP), *(f"v{n} = int32(0)" for n in code.maxima)]
+        lines = [
+            "i, first_index = strip, int32(strip)",
+            *code.lines(_STRIP),
+            *(f"v{n} = int32(0)" for n in code.maxima),
+        ]
         if walk.reads_rows_or_columns:
-            lines += _ROW_BY_ROW.format(length=length, body=indent(body, 2)).splitlines()
+            lines += _ROW_BY_ROW.format(length=length, body=indent(code.body(body), 2)).splitlines()
         else:
-            lines += each_element(body)
+            lines += each_element(code.body(body))
         if code.maxima:
-            lines += ["i = strip", *code.lines(_STRIP, late=True), *each_element(code.lines(_ELEMENT, late=True))]
+            lines += ["i = strip", *code.lines(_STRIP, late=True), *each_element(code.body([], late=True))]
         return lines
 
     # Whole strips have a loop of their own, since a known length saves most of a short loop's overhead.
@@ -237,7 +250,7 @@ def _flat(walk: Pass, code: _Code) -> list[str]:
 
 
 def _tiled(walk: Pass, code: _Code) -> list[str]:
-    pointers, clear, before, body, after = [], ["pass"], ["pass"], code.lines(_ELEMENT), ["pass"]
+    pointers, clear, before, body, after = [], ["pass"], ["pass"], [], ["pass"]
     for n, (value, per, _) in enumerate(walk.sums):
         pointers.append(f"partial{n} = pointer(entry[{ADDRESSES + len(walk.operands) + n}], REAL)")
         if per == Per.ROW:
@@ -248,5 +261,6 @@ def _tiled(walk: Pass, code: _Code) -> list[str]:
             clear.append(f"partial{n}[i] = 0")
             place = f"partial{n}, column_layer + i + to_column, {len(walk.operands) + n}"
             body.append(f"write({place}, read({place}) + v{value})")
+    body = code.body(body)
     parts = {"clear": indent(clear, 2), "before": indent(before, 2), "body": indent(body, 3), "after": indent(after, 2)}
     return pointers + _TILES.format(**parts).splitlines()
