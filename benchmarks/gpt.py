@@ -1,5 +1,7 @@
 """A GPT-2 of any size."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -21,20 +23,40 @@ class Block(nn.Module):
         return x + self.down(functional.gelu(self.up(self.mlp_norm(x))))
 
 
+class LookUpAndShare(torch.autograd.Function):
+    """An embedding's rows, and the embedding itself for the output layer, whose gradient then takes in the rows'.
+
+    Left to itself, autograd makes a full-size gradient for each of the two uses, and a third for their sum.
+    """
+
+    @staticmethod
+    def forward(context: Any, table: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        context.save_for_backward(tokens)
+        return table[tokens], table.view_as(table)
+
+    @staticmethod
+    def backward(context: Any, of_rows: Tensor, of_table: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return of_table.index_add_(0, context.saved_tensors[0].flatten(), of_rows.flatten(0, -2)), None
+
+
 class GPT(nn.Module):
-    def __init__(self, vocabulary: int, context: int, width: int, depth: int, is_tied: bool = True) -> None:
+    """With `is_lean`, it computes the same, but its backward holds only one copy of the embedding's gradient."""
+
+    def __init__(self, vocabulary: int, context: int, width: int, depth: int, is_lean: bool = False) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
-        self.norm = nn.LayerNorm(width)
-        self.head = None if is_tied else nn.Parameter(torch.empty(vocabulary, width))
+        self.norm, self.is_lean = nn.LayerNorm(width), is_lean
         for param in self.parameters():
             if param.ndim == 2:
                 nn.init.normal_(param, std=0.02)
 
     def forward(self, text: Tensor) -> Tensor:
         """The loss of predicting each token of `text` from those before it."""
-        inputs, targets = text[:, :-1], text[:, 1:]
-        x = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1], device=text.device))
-        logits = functional.linear(self.norm(self.blocks(x)), self.tokens.weight if self.head is None else self.head)
-        return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+        inputs, targets, head = text[:, :-1], text[:, 1:], self.tokens.weight
+        x, head = LookUpAndShare.apply(head, inputs) if self.is_lean else (self.tokens(inputs), head)
+        x = x + self.positions(torch.arange(inputs.shape[1], device=text.device))
+        x = self.norm(self.blocks(x)).flatten(0, 1)
+        if self.is_lean:  # without bf16 instructions, the backward of `linear` makes an fp32 copy of the gradient
+            return functional.cross_entropy((head @ x.T).float()[None], targets.flatten()[None])
+        return functional.cross_entropy(functional.linear(x, head).float(), targets.flatten())

@@ -15,10 +15,10 @@ _TINY = {"vocabulary": 128, "context": 16, "width": 64, "depth": 1}
 _TOKENS = 2  # so few that activations do not count
 
 
-def _train(setup: Setup, sizes: dict[str, int], device: str, is_tied: bool) -> None:
+def _train(setup: Setup, sizes: dict[str, int], device: str, is_lean: bool) -> None:
     torch.set_default_dtype(setup.weights)
     with torch.device(device):
-        model = GPT(**sizes, is_tied=is_tied)
+        model = GPT(**sizes, is_lean=is_lean)
     torch.set_default_dtype(torch.float32)
     optimizer = setup.optimizer(model)
     for _ in range(2):  # the second has the state from its start
@@ -26,11 +26,11 @@ def _train(setup: Setup, sizes: dict[str, int], device: str, is_tied: bool) -> N
         setup.backward_and_step(optimizer, model(text))
 
 
-def _bytes_a_parameter(setup: Setup, device: str, is_tied: bool) -> float:
+def _bytes_a_parameter(setup: Setup, device: str, is_lean: bool) -> float:
     with torch.device("meta"):
-        count = sum(param.numel() for param in GPT(**_SMALL, is_tied=is_tied).parameters())
-    _train(setup, _TINY, device, is_tied)  # imports and compiled kernels do not grow with the model
-    return temporary_megabytes(lambda: _train(setup, _SMALL, device, is_tied), device) * 2**20 / count
+        count = sum(param.numel() for param in GPT(**_SMALL, is_lean=is_lean).parameters())
+    _train(setup, _TINY, device, is_lean)  # imports and compiled kernels do not grow with the model
+    return temporary_megabytes(lambda: _train(setup, _SMALL, device, is_lean), device) * 2**20 / count
 
 
 # Otherwise glibc keeps freed blocks of up to 32 MB, and the peak varies by a byte a parameter from run to run.
@@ -38,7 +38,7 @@ def _bytes_a_parameter(setup: Setup, device: str, is_tied: bool) -> float:
 def peaks(device: str) -> str:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         rows = [
-            [name, *(f"{pool.apply(_bytes_a_parameter, (setup, device, is_tied)):.2f}" for is_tied in (True, False))]
+            [name, *(f"{pool.apply(_bytes_a_parameter, (setup, device, is_lean)):.2f}" for is_lean in (False, True))]
             for name, setup in SETUPS.items()
         ]
-    return table("Peak bytes a parameter, GPT-2 small", ["", "as it is", "with an untied output layer"], rows)
+    return table("Peak bytes a parameter, GPT-2 small", ["", "plain", "with one copy of the tied gradient"], rows)

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -74,3 +75,13 @@ def scratch_registry():
     yield registry
     for own, attributes in saved:
         vars(own).update(attributes)
+
+
+def pytest_collection_finish():
+    """Numba makes much garbage, and each collection of it would walk every library that the tests have imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()

@@ -17,7 +17,6 @@ from ..codegen import OPERATORS, indent, spell
 TILE_COLUMNS = 4096
 
 # The processor's own prefetcher stops at each page. Asking for lines ahead, a strip at a time, does not.
-_LINE_BYTES = 64
 _WRITING_STRIP, _READING_STRIP = BLOCK, 256  # elements
 _AHEAD = 512  # elements
 _AHEAD_AT_FULL_SPEED = 128  # a loop that is bound by memory loses from asking for more
@@ -133,8 +132,7 @@ _VALUE = re.compile(r"\bv\d+\b")  # the name of one
 def source(walk: Pass) -> str:
     code = _Code(walk)
     work = [
-        *(f"address{n} = entry[{ADDRESSES + n}]" for n in range(len(walk.operands))),
-        *(f"tensor{n} = pointer(address{n}, {_HELD_AS[o.dtype][0]})" for n, o in enumerate(walk.operands)),
+        *(f"tensor{n} = pointer(entry[{ADDRESSES + n}], {_HELD_AS[o.dtype][0]})" for n, o in enumerate(walk.operands)),
         *([f"stop = select(numbers[{PROCEED}] != 0, stop, start)"] if walk.stores else []),
         *code.lines(_CHUNK),
         *(_tiled(walk, code) if walk.is_tiled else _flat(walk, code)),
@@ -208,10 +206,9 @@ def _flat(walk: Pass, code: _Code) -> list[str]:
     is_wide = walk.stores and all(operand.dtype.itemsize >= 4 for operand in walk.operands)
     ahead = _AHEAD_AT_FULL_SPEED if is_wide else _AHEAD
     prefetches = [
-        f"prefetch(address{n} + strip * {size} + {ahead * size + line})"
+        f"prefetch(tensor{n}, strip + {ahead}, {strip * operand.dtype.itemsize})"
         for n, operand in enumerate(walk.operands)
-        if operand.per == Per.ELEMENT and not operand.per_block and (size := operand.dtype.itemsize)
-        for line in range(0, strip * size, _LINE_BYTES)
+        if operand.per == Per.ELEMENT and not operand.per_block
     ]
     body = [f"v{n} = int_max(v{n}, v{arg})" for n, arg in code.maxima.items()]
     body += [f"held{n}[i - strip] = v{n}" for n in code.held]

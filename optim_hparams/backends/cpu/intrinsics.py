@@ -17,6 +17,7 @@ from ..codegen import define
 
 # Python's error model would check every division, which stops vectorisation.
 _OPTIONS = {"error_model": "numpy", "boundscheck": False, "debug": False}
+_CACHE_LINE_BYTES = 64
 _INTEGER_INSTRUCTIONS = ("add", "sub", "mul", "and_", "or_", "xor", "shl", "ashr")
 _HALF, _FLOAT, _I16, _I32 = ir.HalfType(), ir.FloatType(), ir.IntType(16), ir.IntType(32)
 
@@ -145,17 +146,19 @@ def prefer_wide_vectors(_: Any) -> Any:
     return types.void(), build
 
 
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Start reading a cache line. It never faults, whatever the address."""
+@intrinsic(prefer_literal=True)
+def prefetch(_: Any, tensor: Any, index: Any, length: Any) -> Any:
+    """Start reading `length` bytes from an element on. It never faults, whatever the address."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         byte_pointer = context.get_value_type(types.voidptr)
         kind = ir.FunctionType(ir.VoidType(), [byte_pointer, _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], byte_pointer), _I32(0), _I32(3), _I32(1)])
+        first = builder.bitcast(builder.gep(args[0], [args[1]]), byte_pointer)
+        for offset in range(0, length.literal_value, _CACHE_LINE_BYTES):
+            builder.call(function, [builder.gep(first, [_I32(offset)]), _I32(0), _I32(3), _I32(1)])
 
-    return types.void(int64), build
+    return types.void(tensor, int64, length), build
 
 
 @intrinsic
