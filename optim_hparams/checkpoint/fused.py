@@ -14,10 +14,10 @@ from .._numbers import plain
 from ..compiler.decay import DECOUPLED, DESCRIPTIONS, L2, SCALED
 from ..compiler.rounding import COMPENSATION
 from ..compiler.trace import state_layouts
+from ..params.sharding import is_dtensor
+from ..params.state import check_eight_bit, converted, eight_bit_keys, fits, holds, new_count, state_shape, steps_in
 from ..schedules.fields import unscheduled
 from ..step.binding import Method
-from ..step.sharding import is_dtensor
-from ..step.state import check_eight_bit, converted, eight_bit_keys, fits, holds, new_count, state_shape, steps_in
 from .loading import Group, Restorer
 
 # An untagged checkpoint is known by its groups' keys. These may be absent, as older versions lack them...

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import choose, under
+from ..params.naming import describe_param, listing
 from ..schedules.fields import UNSCHEDULED, base_of, set_base, unscheduled, value_of
 from ..step.apply import uninterrupted
-from ..step.naming import describe_param, listing
 from ..step.skipping import skipped_steps
 from .matching import Saved, match_params
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..step.naming import listing
+from ..params.naming import listing
 
 Groups = Sequence[dict[str, Any]]
 

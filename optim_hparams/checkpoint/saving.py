@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._callers import is_for_distributed_checkpoint
+from ..params.sharding import is_dtensor
+from ..params.state import as_floats, eight_bit_keys
 from ..step.jobs import Groups
-from ..step.sharding import is_dtensor
-from ..step.state import as_floats, eight_bit_keys
 from .loading import FORMAT_WITH_8_BITS, MEMBERS_OWN_KEYS
 
 _CODES = eight_bit_keys("")[0]

@@ -23,7 +23,7 @@ from ..optim import FusedOptimizer, recording
 from ..optim.clip import as_clip
 from ..optim.combined import Combined
 from ..optim.options import ADD_ONS, DEFAULTS, OPTIMIZER_WIDE, read_option
-from ..step.naming import split_named
+from ..params.naming import split_named
 from .base import CheckedHparams, default_of, described
 from .signature import help_for
 

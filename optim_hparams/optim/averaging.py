@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..compiler.averaging import AVERAGE
+from ..params.naming import describe_param
+from ..params.sharding import is_dtensor
 from ..step.jobs import Groups
-from ..step.naming import describe_param
-from ..step.sharding import is_dtensor
 
 
 @contextmanager

@@ -17,14 +17,14 @@ from .._errors import ConfigError, under
 from .._numbers import number, whole_number
 from ..checkpoint.loading import Restorer, load_checkpoint
 from ..checkpoint.saving import hide_new_keys
-from ..step.in_backward import stepping_in_backward
+from ..params.sharding import FSDP1_HIDES_THE_WHOLE, any_fsdp1_shard
 from ..step.jobs import Part, Policy
 from ..step.record import Record
-from ..step.sharding import FSDP1_HIDES_THE_WHOLE, any_fsdp1_shard
 from ..step.skipping import skipped_steps
 from ..step.stepper import Stepper
 from .averaging import averaged_weights
 from .clip import Clip, Clipping, as_clip
+from .in_backward import stepping_in_backward
 from .options import read_option
 
 

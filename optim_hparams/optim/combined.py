@@ -14,8 +14,8 @@ from .._errors import ConfigError
 from ..checkpoint.loading import FORMAT_VERSION, Restorer
 from ..checkpoint.saving import joined_checkpoint
 from ..checkpoint.unfused import UnfusedRestorer
+from ..params.naming import placeholder_names
 from ..step.jobs import Part
-from ..step.naming import placeholder_names
 from ..step.unfused import UnfusedPart
 from .base import ClippingOptimizer, copyable_attributes
 from .clip import Clip

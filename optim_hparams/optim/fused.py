@@ -21,11 +21,11 @@ from ..checkpoint.fused import FusedRestorer, Upstream
 from ..checkpoint.loading import FORMAT_VERSION, Restorer
 from ..checkpoint.saving import fused_checkpoint
 from ..compiler.decay import DECOUPLED, L2, STYLES
+from ..params.naming import placeholder_names, split_named
 from ..rules import Rule
 from ..step.binding import Binding, Method, outline_of
 from ..step.gather import FusedPart
 from ..step.jobs import Part
-from ..step.naming import placeholder_names, split_named
 from .base import ClippingOptimizer
 from .decay import DecayAdvisor
 from .options import ADD_ONS, DEFAULTS, HINTS, OPTIMIZER_WIDE, TorchOptions, read_option

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..backends.torch_ops.sums import WITHOUT_FLOAT64
+from ..params.sharding import placed_like
 from .jobs import Policy
-from .sharding import placed_like
 
 # From the paper. The first lets a unit that starts at zero move at all.
 _LEAST_WEIGHT_NORM, _LEAST_GRAD_NORM = 1e-3, 1e-6

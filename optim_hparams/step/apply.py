@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ..params.sharding import complete_sums
 from .jobs import Decision, Job
-from .sharding import complete_sums
 
 # The signals whose handlers stop a run, or save it.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]

@@ -22,13 +22,13 @@ from ..backends.memory import overlapping
 from ..compiler.coefficients import all_coefficients, signature_of
 from ..compiler.program import HALF_DTYPES, Program, Variant
 from ..compiler.stages import compile_program
+from ..params.naming import describe_param
+from ..params.operands import check_gradient, check_parameter, conformed, kernel_obstacle, local
+from ..params.sharding import FSDP1_HIDES_THE_WHOLE, is_dtensor, is_fsdp1_shard
+from ..params.state import missing_state, state_dtype_for, state_keys, steps_in
 from ..rules.rule import Group, Rule
 from .guards import make_guard
-from .naming import describe_param
-from .operands import check_gradient, check_parameter, conformed, kernel_obstacle, local
 from .roster import COUNT_COLUMN, PARAM_COLUMN, Roster
-from .sharding import FSDP1_HIDES_THE_WHOLE, is_dtensor, is_fsdp1_shard
-from .state import missing_state, state_dtype_for, state_keys, steps_in
 
 # By position: the entries that a parameter's state is to get once the step is applied. None removes an entry.
 NewState = dict[int, dict[str, Any]]

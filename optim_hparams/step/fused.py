@@ -16,13 +16,13 @@ from ..backends.batch import Backend, Batch, Numbers, beside, library_of
 from ..backends.choice import TORCH
 from ..backends.runner import LocalSum, run_stages
 from ..compiler.program import GRAD, GRADIENT_SCALE, PARAM, PROCEED, VALUE_LIMIT, Program
+from ..params.operands import conformed, has_values
+from ..params.sharding import call_on_whole_matrices
 from .adaptive import clip_adaptively
 from .binding import Bucket, NewState
 from .jobs import Decision, Job, gradient_squares
 from .numbers import PendingNumbers
-from .operands import conformed, has_values
 from .roster import Roster
-from .sharding import call_on_whole_matrices
 
 # How many of the largest matrices one rank stacks at a time. An accelerator needs more to keep busy.
 _STACKED_ON_CPU, _STACKED_ELSEWHERE = 1, 2

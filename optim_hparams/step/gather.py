@@ -14,11 +14,11 @@ from ..backends.batch import Batch
 from ..backends.choice import choose_backend
 from ..compiler.program import GRAD, PARAM
 from ..compiler.stages import compile_program, gradient_norm_pass
+from ..params.operands import local
 from .binding import Binding, Bucket, NewState
 from .fused import FusedJob
 from .jobs import Doubt, Policy
 from .numbers import numbers_for
-from .operands import local
 from .roster import PARAM_COLUMN, Roster
 
 _NO_STATE: dict[str, Any] = {}

@@ -16,8 +16,8 @@ from .._errors import ConfigError
 from ..backends.batch import Numbers, beside, library_of, on_host
 from ..compiler.program import PARAM
 from ..compiler.stages import OVERFLOW_SCALE
+from ..params.sharding import FSDP1_HIDES_THE_WHOLE, Shards, any_fsdp1_shard
 from .jobs import Decision, Job, Policy
-from .sharding import FSDP1_HIDES_THE_WHOLE, Shards, any_fsdp1_shard
 from .spikes import NormWindow
 
 _NORM_EPS = 1e-6  # as in torch's clip_grad_norm_

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from .._errors import nearest
+from ..params.naming import placeholder_names
 from .jobs import Groups
-from .naming import placeholder_names
 from .skipping import skipped_steps
 
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ..backends.batch import Numbers, on_host
+from ..params.naming import describe_param
 from .jobs import Decision, Doubt, Groups, Job, Policy
 from .measure import Findings
-from .naming import describe_param
 
 _MOST_BLAMED = 3
 

@@ -13,10 +13,10 @@ from ..backends.batch import Batch
 from ..backends.choice import TORCH
 from ..backends.runner import LocalSum
 from ..compiler.program import GRAD
+from ..params.operands import conformed, has_values, local
+from ..params.sharding import placed_like
 from .adaptive import clip_adaptively
 from .jobs import Decision, Doubt, Job, Policy, gradient_squares
-from .operands import conformed, has_values, local
-from .sharding import placed_like
 
 
 class UnfusedPart(Job):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from optim_hparams.step.state import as_floats
+from optim_hparams.params.state import as_floats
 from tests.distributed.scenarios import SCENARIOS, WITH_NORMS, assert_resumes, fit, load_wide_layer, network, recipe
 from tests.helpers import ROOT, assert_identical, environment
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optim_hparams import ConfigError, optim
+from optim_hparams.params.state import as_floats
 from optim_hparams.rules import Rule
-from optim_hparams.step.state import as_floats
 from tests.helpers import FUSED, assert_identical, make, noise, random_params, snapshot, through_disk, train
 
 SIZE = 4096

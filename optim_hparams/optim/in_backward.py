@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import ConfigError
-from .gather import FusedPart
-from .jobs import Groups, Part, Policy
-from .naming import describe_param
-from .sharding import is_distributed, is_dtensor
-from .stepper import Stepper
+from ..params.naming import describe_param
+from ..params.sharding import is_distributed, is_dtensor
+from ..step.gather import FusedPart
+from ..step.jobs import Groups, Part, Policy
+from ..step.stepper import Stepper
 
 
 @contextmanager
