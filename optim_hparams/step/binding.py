@@ -79,12 +79,14 @@ class Binding:
         self.method, self.groups, self.outline = method, groups, outline_of(groups)
         params = np.fromiter((param for group in groups for param in group["params"]), object)
         numbers = np.repeat(np.arange(len(groups)), [len(group["params"]) for group in groups])
-        size = len(params)
+        size, sizes = len(params), np.zeros(len(params), np.int64)
         width = 2 * (len(method.rule.states) + 3)  # room for every state in 8 bits, the add-ons' too
-        objects, shapes = np.empty((3, size), object), np.zeros((2, size, 3), np.int64)
-        sizes, addresses = np.zeros(size, np.int64), np.zeros((size, width), np.int64)
-        self.everyone = Roster(np.arange(size), params, numbers, *objects, *shapes, sizes, addresses)
-        self._bytes_written = np.zeros_like(addresses)  # from each of the addresses on
+        guards, counts, placements = np.empty((3, size), object)
+        shapes, whole_shapes = np.zeros((2, size, 3), np.int64)
+        addresses, self._bytes_written = np.zeros((2, size, width), np.int64)  # the bytes from each address on
+        self.everyone = Roster(
+            np.arange(size), params, numbers, guards, counts, placements, shapes, whole_shapes, sizes, addresses
+        )
         self._buckets: dict[Bucket, int] = {}  # each with its number
         self._bucket_of = np.full(size, _UNBOUND)
         self._rosters: dict[bytes, list[tuple[Bucket, Roster]]] = {}  # the last that were asked for

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -65,7 +65,7 @@ class Job(ABC):
     backend_name: str
     params: Sequence[Tensor]
     slots: np.ndarray  # their places among all of the optimizer's parameters
-    counts: Sequence[Tensor] = ()  # the step counts that `run` raises
+    counts: Iterable[Tensor] = ()  # the step counts that `run` raises
     can_skip_on_device = False
     runs_alone = False  # whether it must finish before another job begins
     recorded: Numbers = None  # after a recorded `run`: each parameter's local sums of squared weights and changes
