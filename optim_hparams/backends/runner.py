@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +79,9 @@ def _call(spec: MatrixCall, stack: Tensor, batch: Batch, own_states: dict[str, T
     for _, name in spec.states:
         own_states.setdefault(name, torch.stack(list(batch.tensors[name])))
     shape, dtype = stack.shape, stack.dtype
-    result = call(spec.function, stack, {keyword: own_states[name] for keyword, name in spec.states})
+    kind = batch.device.type  # a step that is called under autocast keeps its precision
+    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
+        result = call(spec.function, stack, {keyword: own_states[name] for keyword, name in spec.states})
     if not isinstance(result, Tensor) or result.shape != shape or result.device != batch.device:
         raise ValueError(f"the function of on_matrices must return a tensor of shape {tuple(shape)} on {batch.device}")
     return result.resolve_neg().to(dtype).contiguous()

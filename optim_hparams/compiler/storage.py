@@ -1,9 +1,9 @@
 """How state is held: as plain floats, in bf16, or in 8 bits.
 
 An 8-bit code is a tiny float with three mantissa bits. Its exponent counts up from a base that a block of 64 codes
-shares. A block that has a negative value spends one bit on the sign and four on the exponent. Any other block, such as
-one of squares, spends five on the exponent. As in IEEE 754, the lowest exponent steps evenly down to 0 and the highest
-stands for inf and NaN. Every code is exact in bf16.
+shares. A block that has a finite negative value spends one bit on the sign and four on the exponent. Any other block,
+such as one of squares, spends five on the exponent. As in IEEE 754, the lowest exponent steps evenly down to 0 and the
+highest stands for inf and NaN. Every code is exact in bf16.
 
 A block's 16-bit scale is its base exponent, plus 256 if it is signed.
 """
@@ -76,7 +76,8 @@ def _encode(x: Value, random: Bits | int) -> tuple[Bits, Bits]:
     # A rule may divide by the root of an unsigned state, so a value that is too small for its block stays above 0.
     level = level.at_least(size.at_most(is_signed ^ 1))
     level = level.at_most(choose_bits(x == x, _non_finite_level(sign_bit), _non_finite_level(sign_bit) + 1))
-    return level | ((bits_of(x) >> 24) & sign_bit), base | (is_signed << 8)
+    # A comparison gives NaN no sign. Its sign bit differs between processors.
+    return level | choose_bits(x < 0, sign_bit, 0), base | (is_signed << 8)
 
 
 def _largest(x: Value, sign: int) -> Bits:

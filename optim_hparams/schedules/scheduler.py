@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._callers import is_for_distributed_checkpoint
+from .._errors import fold
 from . import fields
 from .finetuning import intercept_added_groups
 from .plateau import Plateau
@@ -231,12 +232,17 @@ class Scheduler(LRScheduler):
         if self._tracks:
             self.optimizer.register_step_pre_hook(_weakly(self._before_step))
             self.optimizer.register_state_dict_pre_hook(_weakly(self._take_in_edits))
+        if any(fold(track.field) == "lr" for track in self._tracks):
             intercept_added_groups(self.optimizer, self._add_at_current_lr)
         self.optimizer.register_load_state_dict_post_hook(_weakly(self._after_optimizer_load))
 
     def _add_at_current_lr(self, group: dict[str, Any]) -> None:
         if driver := drivers_of(group, [str(group.get("name"))], self._tracks).get("lr"):
-            group = {**group, "lr": group["lr"] / (driver.factor(self._position.exact(self.last_epoch)) or 1.0)}
+            factor = driver.factor(self._position.exact(self.last_epoch))
+            if factor == 0 == group["lr"]:
+                message = "a group was added with lr 0 while the schedule is at 0, so it will never train"
+                warnings.warn(f"{message}. Give it an lr of its own, or add it later", stacklevel=3)
+            group = {**group, "lr": group["lr"] / (factor or 1.0)}
         type(self.optimizer).add_param_group(self.optimizer, group)
         self._before_step()
 

@@ -192,3 +192,10 @@ def test_a_backbone_that_is_unfrozen_gets_each_factor_once(name, resumes, tmp_pa
     twin = copy.deepcopy(trainer.optimizers[0])
     twin.add_param_group({"params": [torch.zeros(1)]})
     assert len(twin.param_groups) == len(trainer.optimizers[0].param_groups) + 1
+
+
+def test_unfreezing_at_the_start_of_a_warm_up_is_a_warning(tmp_path):
+    module = WithBackbone({"optimizer": {"sgd": {"lr": 0.1}}, "scheduler": {"constant": {"t_warmup": 4}}})
+    trainer = trainer_for(tmp_path, max_epochs=1, callbacks=[lightning.pytorch.callbacks.BackboneFinetuning(0)])
+    with pytest.warns(UserWarning, match="will never train"):
+        trainer.fit(module, loader())

@@ -153,6 +153,38 @@ def test_every_optimizer_stays_close_to_its_fp32_self_and_resumes_exactly(key):
     assert_identical(snapshot(twin), snapshot(optimizer))
 
 
+@pytest.mark.parametrize("key", FUSED)
+def test_every_optimizer_finds_its_blocks_in_a_permuted_weight(key):
+    def moved(layout, state_dtype):
+        weight = noise((32, 32, 3, 3), 0).contiguous(memory_format=layout)
+        optimizer = make(key, [weight], state_dtype=state_dtype, backend="torch")
+        for step in range(1, 6):
+            weight.grad = noise(weight.shape, step) * torch.logspace(0, 1, 9).view(3, 3)
+            optimizer.step()
+        return weight - noise(weight.shape, 0)
+
+    exact = moved(torch.contiguous_format, "fp32")
+    usual, permuted = (moved(own, "8bit").dist(exact) for own in (torch.contiguous_format, torch.channels_last))
+    assert permuted <= 1.5 * usual + 1e-4 * exact.norm()
+
+
+def test_a_rule_with_rows_and_columns_takes_8_bit_compensation(kernel):
+    runs = [random_params([(100, 100)], torch.bfloat16) for _ in range(2)]
+    for params, backend in zip(runs, (kernel, "torch")):
+        train(optim.Adafactor(params, rounding="kahan", state_dtype="8bit", backend=backend), params, 2)
+    torch.testing.assert_close(*runs, atol=1e-4, rtol=2**-7)
+
+
+def test_nan_has_one_code_whatever_its_sign_bit():
+    """Processors differ in that bit, and the check before a kernel's first use compares codes."""
+    weight = torch.zeros(SIZE)
+    weight.grad = torch.tensor([float("nan"), -float("nan"), -1, 1]).repeat(SIZE // 4)
+    optimizer = Keeper([weight])
+    optimizer.step()
+    assert weight.grad[:2].signbit().tolist() == [False, True]
+    assert optimizer.state[weight]["kept_codes"][:2].unique().tolist() == [0x79]
+
+
 def test_kahan_compensation_takes_8_bits_and_still_adds_up():
     weight = torch.ones(SIZE, dtype=torch.bfloat16)
     weight.grad = torch.ones_like(weight)

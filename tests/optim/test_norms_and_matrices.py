@@ -208,6 +208,14 @@ def test_muon_in_bf16_follows_torchs_and_shares_its_checkpoints(ours_first):
     )
 
 
+def test_autocast_does_not_reach_muons_iteration():
+    runs = [random_params([(16, 16), (16, 64)]) for _ in range(2)]
+    for params, is_cast in zip(runs, (False, True)):
+        with torch.autocast("cpu", enabled=is_cast):
+            train(optim.Muon(params), params, 2)
+    assert_identical(*runs)
+
+
 def test_muon_keeps_small_updates_to_bf16_weights():
     weight, exact = torch.ones(32, 32, dtype=torch.bfloat16), torch.ones(32, 32)
     weight.grad = noise((32, 32), 0, torch.bfloat16)

@@ -215,24 +215,22 @@ def _flat(walk: Pass, code: _Code) -> list[str]:
     for n, (value, _, squared) in enumerate(walk.sums):
         body.append(f"total{n} = add_product(total{n}, float64(v{value}), {f'float64(v{value})' if squared else 1.0})")
 
-    def one_strip(length: str) -> list[str]:
-        def each_element(lines: list[str]) -> list[str]:
-            return _loop(
-                f"for offset in range({length}):",
-                ["i = strip + offset", "index = int_add(first_index, int32(offset))", *lines],
-            )
+    def each_element(length: str, lines: list[str]) -> list[str]:
+        if walk.reads_rows_or_columns:
+            return _ROW_BY_ROW.format(length=length, body=indent(lines, 2)).splitlines()
+        # As a sum of two 32-bit numbers, the index vectorises well.
+        place = ["i = strip + offset", "index = int_add(first_index, int32(offset))"]
+        return _loop(f"for offset in range({length}):", place + lines)
 
+    def one_strip(length: str) -> list[str]:
         lines = [
             "i, first_index = strip, int32(strip)",
             *code.lines(_STRIP),
             *(f"v{n} = int32(0)" for n in code.maxima),
         ]
-        if walk.reads_rows_or_columns:
-            lines += _ROW_BY_ROW.format(length=length, body=indent(code.body(body), 2)).splitlines()
-        else:
-            lines += each_element(code.body(body))
+        lines += each_element(length, code.body(body))
         if code.maxima:
-            lines += ["i = strip", *code.lines(_STRIP, late=True), *each_element(code.body([], late=True))]
+            lines += ["i = strip", *code.lines(_STRIP, late=True), *each_element(length, code.body([], late=True))]
         return lines
 
     # Whole strips have a loop of their own, since a known length saves most of a short loop's overhead.

@@ -25,8 +25,7 @@ class TorchBackend(Backend):
 
     def run(self, walk: Pass, batch: Batch, numbers: np.ndarray | None) -> list[Numbers]:
         columns = [batch.tensors[operand.name] for operand in walk.operands]
-        # The first of these gives each parameter's shape and order in memory.
-        whole = [n for n in (*walk.stores, *range(len(columns))) if _is_whole(walk, n)][0]  # noqa: RUF015
+        whole = _model_operand(walk)
         for n, operand in enumerate(walk.operands):
             if operand.per != Per.ELEMENT:
                 columns[n] = [_spread(*pair, operand.per) for pair in zip(columns[n], columns[whole])]
@@ -55,8 +54,12 @@ class TorchBackend(Backend):
         return accumulator.results()
 
 
-def _is_whole(walk: Pass, operand: int) -> bool:
-    return walk.operands[operand].per == Per.ELEMENT and not walk.operands[operand].per_block
+def _model_operand(walk: Pass) -> int:
+    """The operand that gives each parameter's shape, and the order in which its elements are numbered."""
+    whole = [n for n, own in enumerate(walk.operands) if own.per == Per.ELEMENT and not own.per_block]
+    # The blocks of 8-bit codes follow their own order in memory, which a matrix call's tensors need not share.
+    codes = [n for n in whole if walk.operands[n].dtype == torch.uint8]
+    return next(n for n in (*codes, *walk.stores, *whole) if n in whole)
 
 
 def _spread(small: Tensor, model: Tensor, per: Per) -> Tensor:
