@@ -16,7 +16,7 @@ from optim_hparams import optim
 
 from .measure import Step, in_turn, judged, milliseconds, ratio, table, temporary_megabytes
 from .peers import TextbookMuon
-from .workloads import WORKLOADS, Tensors
+from .workloads import WORKLOADS, Shapes, Tensors
 
 
 class Comparison(NamedTuple):
@@ -66,14 +66,20 @@ def _on_large(device: str) -> Iterator[Comparison]:
     yield Comparison(
         "A recorded step's time over a clipped one's", recorded, optim.AdamW(params, clip=1.0).step, swap, 11, 1.4, True
     )
+    yield _muon(device, WORKLOADS["large"][2:26], ", on two blocks", 7, None)
 
 
-def _on_medium(device: str) -> Iterator[Comparison]:
-    tensors = Tensors([shape for shape in WORKLOADS["medium"][2:] if len(shape) == 2], device)
+def _muon(device: str, shapes: Shapes, title_end: str, rounds: int, target: float | None) -> Comparison:
+    tensors = Tensors([shape for shape in shapes if len(shape) == 2], device)
     has_torchs = device == "cuda" and hasattr(torch.optim, "Muon")  # its bf16 is very slow on most processors
     peer = (torch.optim.Muon if has_torchs else TextbookMuon)(tensors.params, lr=1e-3, weight_decay=0.1)
     title = "Muon against " + ("torch's" if has_torchs else "the textbook loop in fp32")
-    yield Comparison(title, optim.Muon(tensors.params).step, peer.step, tensors.next_gradients, 7, 1.3)
+    ours = optim.Muon(tensors.params).step
+    return Comparison(title + title_end, ours, peer.step, tensors.next_gradients, rounds, target)
+
+
+def _on_medium(device: str) -> Iterator[Comparison]:
+    yield _muon(device, WORKLOADS["medium"][2:], "", 21, 1.3)
 
 
 @contextmanager

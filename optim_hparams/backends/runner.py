@@ -80,7 +80,8 @@ def _call(spec: MatrixCall, stack: Tensor, batch: Batch, own_states: dict[str, T
         own_states.setdefault(name, torch.stack(list(batch.tensors[name])))
     shape, dtype = stack.shape, stack.dtype
     kind = batch.device.type  # a step that is called under autocast keeps its precision
-    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    with torch.autocast(kind, enabled=False) if is_cast else nullcontext():
         result = call(spec.function, stack, {keyword: own_states[name] for keyword, name in spec.states})
     if not isinstance(result, Tensor) or result.shape != shape or result.device != batch.device:
         raise ValueError(f"the function of on_matrices must return a tensor of shape {tuple(shape)} on {batch.device}")

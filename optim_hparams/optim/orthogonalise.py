@@ -42,18 +42,23 @@ def orthogonalised(x: Tensor, polynomials: Sequence[Polynomial]) -> Tensor:
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         return x
     spare = torch.empty_like(x)  # in the layout of `x`, so that a tall matrix is never transposed in memory
+    small = x.new_empty(4, len(x), rows, rows).unbind()  # reused, so that they stay in the processor's cache
     for start, stop in pairwise([0, *range(2, len(polynomials), 3), len(polynomials)] if polynomials else []):
-        x, spare = torch.bmm(_combined(x @ x.mT, polynomials[start:stop]), x, out=spare), x
+        gram = torch.bmm(x, x.mT, out=small[0])
+        x, spare = torch.bmm(_combined(polynomials[start:stop], gram, *small[1:]), x, out=spare), x
     return x
 
 
-def _combined(gram: Tensor, polynomials: Sequence[Polynomial]) -> Tensor:
-    """The one factor that takes `X` through several steps, from its small `R` alone."""
-    product = None
+def _combined(
+    polynomials: Sequence[Polynomial], gram: Tensor, factor: Tensor, product: Tensor, spare: Tensor
+) -> Tensor:
+    """The one factor that takes `X` through several steps, from its `R` alone. All four tensors are overwritten."""
     for number, (a, b, c) in enumerate(polynomials, 1):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else factor @ product
+        torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=factor).diagonal(dim1=1, dim2=2).add_(a)
         if number < len(polynomials):
-            gram = factor @ gram @ factor
-    return product  # type: ignore[return-value]
+            torch.bmm(torch.bmm(factor, gram, out=spare), factor, out=gram)
+        if number == 1:
+            product, factor = factor, product
+        else:
+            product, spare = torch.bmm(factor, product, out=spare), product
+    return product

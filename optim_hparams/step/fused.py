@@ -24,8 +24,7 @@ from .jobs import Decision, Job, gradient_squares
 from .numbers import PendingNumbers
 from .roster import Roster
 
-# How many of the largest matrices one rank stacks at a time. An accelerator needs more to keep busy.
-_STACKED_ON_CPU, _STACKED_ELSEWHERE = 1, 2
+_MOST_STACKED = 2  # of the largest matrices, on one rank at a time
 
 
 @dataclass(eq=False)
@@ -75,8 +74,7 @@ class FusedJob(Job):
         for index, (param, group) in enumerate(zip(self.params, self.roster.groups.tolist())):
             mesh, placements = getattr(param, "device_mesh", None), getattr(param, "placements", None)
             alike[group, param.shape, mesh, placements].append(index)
-        room = max(param.numel() for param in self.params)
-        room *= _STACKED_ON_CPU if self.batch.device.type == "cpu" else _STACKED_ELSEWHERE
+        room = _MOST_STACKED * max(param.numel() for param in self.params)
         pieces = []
         for (_, shape, mesh, _), indices in alike.items():
             count = max(room // max(shape.numel(), 1), 1) * (1 if mesh is None else mesh.size())
