@@ -7,6 +7,7 @@ sums rows or columns. Each chunk or tile leaves sums of its own, which are then 
 from __future__ import annotations
 
 from abc import abstractmethod
+from operator import mul
 
 import numpy as np
 import torch
@@ -61,9 +62,9 @@ class KernelBackend(Backend):
             lengths = layers * sizes
             memory = torch.empty(int(lengths.sum()), dtype=walk.real, device=batch.device)
             table[:-1, column] = memory.data_ptr() + (np.cumsum(lengths) - lengths) * memory.itemsize
-            partials.append(zip(memory.split(lengths.tolist()), layers.tolist(), sizes.tolist()))
+            partials.append((memory, layers.tolist(), sizes.tolist()))
         self.launch(walk, table, numbers, batch.device)
-        return [torch.cat([_add_layers(*partial) for partial in tensors]) for tensors in partials]
+        return [_add_layers(*partial) for partial in partials]
 
 
 def _cut_into_chunks(table: np.ndarray, units: np.ndarray, span: np.ndarray | int) -> None:
@@ -72,5 +73,11 @@ def _cut_into_chunks(table: np.ndarray, units: np.ndarray, span: np.ndarray | in
     table[1:, FIRST_CHUNK] = np.maximum(-(-units // span), 1).cumsum()
 
 
-def _add_layers(partial: Tensor, layers: int, size: int) -> Tensor:
-    return partial if layers == 1 else ordered_sum(partial.view(layers, size), (0,))[0].to(partial.dtype)
+def _add_layers(memory: Tensor, layers: list[int], sizes: list[int]) -> Tensor:
+    """Each tensor's sums, end to end, from its layers of partial sums."""
+    if set(layers) == {1}:
+        return memory
+    sums = memory.new_empty(sum(sizes))
+    for own, partial, count in zip(sums.split(sizes), memory.split(list(map(mul, layers, sizes))), layers):
+        own.copy_(partial if count == 1 else ordered_sum(partial.view(count, len(own)), (0,))[0])
+    return sums

@@ -30,7 +30,6 @@ class SmallValues:
         self._given_numbers = numbers
         self._device = numbers.device if isinstance(numbers, Tensor) else torch.device("cpu")
         self._known: dict[Value, Tensor] = {}
-        self._owners: dict[tuple[Per, Per], Tensor] = {}
 
     @functools.cached_property
     def _numbers(self) -> Tensor:
@@ -56,10 +55,10 @@ class SmallValues:
         if value.per == per:
             return result
         result = result if result.dtype == torch.bool else result.to(self._dtype(per))
-        if (value.per, per) not in self._owners:  # for each number of the result, the one that it repeats
-            lengths, size = self._lengths(value.per, per).int(), int(self._batch.sizes(per).sum())
-            self._owners[value.per, per] = torch.repeat_interleave(lengths, output_size=size)
-        return result.index_select(0, self._owners[value.per, per])
+        lengths = self._lengths(value.per, per)
+        if result.is_cpu:  # torch's own would first make an index of twice the result's size
+            return torch.from_numpy(result.numpy().repeat(lengths.numpy()))
+        return result.repeat_interleave(lengths, output_size=int(self._batch.sizes(per).sum()))
 
     def for_each_tensor(self, value: Value, per: Per) -> list[Tensor]:
         """`value` as an operand of a pass."""
@@ -72,8 +71,11 @@ class SmallValues:
         for name, value in self._program.small_stores.items():
             per, states = self._program.states[name].per, self._batch.tensors[name]
             assert per is not None
-            proceed = self.get(Value("number", detail=PROCEED, per=Per.TENSOR) != 0, per)
-            new = torch.where(proceed, self.get(value, per), self._state(name)).to(self._batch.device, states[0].dtype)
+            new = self.get(value, per)
+            if isinstance(self._given_numbers, Tensor):  # otherwise the host would not have run a skipped step
+                proceed = self.get(Value("number", detail=PROCEED, per=Per.TENSOR) != 0, per)
+                new = torch.where(proceed, new, self._state(name))
+            new = new.to(self._batch.device, states[0].dtype)
             copies.append((states, new.split(self._batch.sizes(per).tolist())))
         for states, pieces in copies:
             torch._foreach_copy_(list(states), [piece.view(state.shape) for state, piece in zip(states, pieces)])
@@ -98,4 +100,11 @@ class SmallValues:
             return upload(np.maximum(axis_product(self._whole_shapes, value.detail), 1).astype(float), self._device)
         if value.op == "small_state":
             return self._state(value.detail).to(self._dtype(value.per))
-        return _OPS[value.op](*(self.get(arg, value.per) for arg in value.args))
+        args = [self.get(arg, value.per) for arg in value.args]
+        # The result takes the place of an argument that is not kept, to hold down the temporary memory.
+        kept = set(map(id, self._known.values()))
+        takes_little = value.per == Per.TENSOR or value.kind == "bool"
+        spare = (
+            arg for arg in args if not takes_little and arg.dtype == self._dtype(value.per) and id(arg) not in kept
+        )
+        return _OPS[value.op](*args, out=next(spare, None))
