@@ -101,10 +101,9 @@ class SmallValues:
         if value.op == "small_state":
             return self._state(value.detail).to(self._dtype(value.per))
         args = [self.get(arg, value.per) for arg in value.args]
-        # The result takes the place of an argument that is not kept, to hold down the temporary memory.
+        if value.per == Per.TENSOR or value.kind == "bool":
+            return _OPS[value.op](*args)
+        # A large result takes the place of an argument that is not kept, to hold down the temporary memory.
         kept = set(map(id, self._known.values()))
-        takes_little = value.per == Per.TENSOR or value.kind == "bool"
-        spare = (
-            arg for arg in args if not takes_little and arg.dtype == self._dtype(value.per) and id(arg) not in kept
-        )
+        spare = (arg for arg in args if arg.dtype == self._dtype(value.per) and id(arg) not in kept)
         return _OPS[value.op](*args, out=next(spare, None))

@@ -27,7 +27,7 @@ FAULTS = {
     "a write past the end": replacing(r"(entry\[1\]|tl\.load\(entry \+ 1\))", r"(\1 + 1)"),
     "the first chunk twice": replacing(r"start = \(chunk - ", "start = 0 * (chunk - "),
     "an ignored skip": replacing(r"!= 0, stop, start\)", "!= 0, stop, stop)"),
-    "a misaligned tensor taken as aligned": replacing(r"(tensor0 = pointer\(entry\[\d+\])", r"\1 // 16 * 16"),
+    "a misaligned tensor taken as aligned": replacing(r"(entry\[6\]|address0 = .*)", r"\1 // 16 * 16"),
 }
 
 
