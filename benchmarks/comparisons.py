@@ -18,6 +18,8 @@ from .measure import Step, in_turn, judged, milliseconds, ratio, table, temporar
 from .peers import TextbookMuon
 from .workloads import WORKLOADS, Shapes, Tensors
 
+_EMBEDDINGS, _TENSORS_A_BLOCK = 2, 12  # GPT-2's shapes begin with the embeddings, and its blocks follow
+
 
 class Comparison(NamedTuple):
     """`ours` must be `target` times as fast as `other`, or with `is_limit` take at most that many times as long."""
@@ -66,7 +68,7 @@ def _on_large(device: str) -> Iterator[Comparison]:
     yield Comparison(
         "A recorded step's time over a clipped one's", recorded, optim.AdamW(params, clip=1.0).step, swap, 11, 1.4, True
     )
-    yield _muon(device, WORKLOADS["large"][2:26], ", on two blocks", 7, None)
+    yield _muon(device, WORKLOADS["large"][_EMBEDDINGS:][: 2 * _TENSORS_A_BLOCK], ", on two blocks", 7, None)
 
 
 def _muon(device: str, shapes: Shapes, title_end: str, rounds: int, target: float | None) -> Comparison:
@@ -79,7 +81,7 @@ def _muon(device: str, shapes: Shapes, title_end: str, rounds: int, target: floa
 
 
 def _on_medium(device: str) -> Iterator[Comparison]:
-    yield _muon(device, WORKLOADS["medium"][2:], "", 21, 1.3)
+    yield _muon(device, WORKLOADS["medium"][_EMBEDDINGS:], "", 21, 1.3)
 
 
 @contextmanager

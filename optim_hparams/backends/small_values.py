@@ -30,6 +30,7 @@ class SmallValues:
         self._given_numbers = numbers
         self._device = numbers.device if isinstance(numbers, Tensor) else torch.device("cpu")
         self._known: dict[Value, Tensor] = {}
+        self._known_lengths: dict[tuple[Per, Per], Tensor] = {}  # on a GPU, each costs an upload
 
     @functools.cached_property
     def _numbers(self) -> Tensor:
@@ -82,7 +83,10 @@ class SmallValues:
 
     def _lengths(self, coarse: Per, fine: Per) -> Tensor:
         """For each number of a `coarse` value, how many numbers of a `fine` one it covers."""
-        return upload(np.repeat(self._batch.sizes(fine & ~coarse), self._batch.sizes(coarse)), self._device)
+        if (coarse, fine) not in self._known_lengths:
+            lengths = np.repeat(self._batch.sizes(fine & ~coarse), self._batch.sizes(coarse))
+            self._known_lengths[coarse, fine] = upload(lengths, self._device)
+        return self._known_lengths[coarse, fine]
 
     def _dtype(self, per: Per) -> torch.dtype:
         return torch.float64 if per == Per.TENSOR else self._program.variant.real

@@ -65,9 +65,9 @@ def noise(stream: int) -> Bits:
 
 
 def dither(stream: int, count: int) -> Bits:
-    """`count` random bits, for a fifth of the arithmetic of `noise`.
+    """`count` random bits, with far less arithmetic than `noise`.
 
-    They are as good for each element, since the seed is new at every step. Across elements they form a lattice.
+    Each element's are uniform, since the seed is new at every step. Within a step, neighbours' differ by a constant.
     """
-    # Powers of a multiplier from Steele and Vigna (arXiv:2001.05304), so that the streams are spread evenly together.
+    # Each stream takes another power of one odd number, so that two states do not round the same way together.
     return ((Bits("index") + Bits("seed")) * pow(0x915F77F5, stream + 1, 2**32)).high_bits(32 - count)

@@ -104,7 +104,10 @@ class ClippingOptimizer(Optimizer):
     @property
     def backends(self) -> dict[str, int]:
         """Each back end that the last step used, with its number of tensors."""
-        return dict(Counter(name for name, tensors in self._stepper.backends for _ in range(tensors)))
+        totals: Counter[str] = Counter()
+        for name, tensors in self._stepper.backends:
+            totals[name] += tensors
+        return dict(+totals)  # without the back ends that took no tensor
 
     @torch._disable_dynamo  # compiled code calls the step as it is: it is fused already
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -162,10 +165,16 @@ class ClippingOptimizer(Optimizer):
         return self._stepper.memory(Policy(spike_sigma=spike_sigma, max_skips=self._max_skips))
 
     def _policy(self) -> Policy:
-        # A GradScaler sets these two around the step of an optimizer that was made with fused=True.
-        scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        clip, records = self.clip, self._stepper.record is not None
-        policy = Policy(self.nonfinite, *scaler, self._max_skips, records, self._reports_norm)
+        clip = self.clip
+        policy = Policy(
+            nonfinite=self.nonfinite,
+            # A GradScaler sets these two around the step of an optimizer that was made with fused=True.
+            loss_scale=getattr(self, "grad_scale", None),
+            found_inf=getattr(self, "found_inf", None),
+            max_skips=self._max_skips,
+            records=self._stepper.record is not None,
+            reports_norm=self._reports_norm,
+        )
         if clip is None or not clip.is_on:
             return policy
         excluded = self._clipping.excluded(self.param_groups)

@@ -36,14 +36,15 @@ def orthogonalised(x: Tensor, polynomials: Sequence[Polynomial]) -> Tensor:
     if rows > columns:
         return orthogonalised(x.mT, polynomials).mT
     # Several steps on R alone lose accuracy: too much in bf16, and in fp32 unless it starts afresh after the second.
-    if x.dtype == torch.bfloat16 or columns < _LEAST_ASPECT_FOR_GRAM * rows:
+    if not polynomials or x.dtype == torch.bfloat16 or columns < _LEAST_ASPECT_FOR_GRAM * rows:
         for a, b, c in polynomials:
             gram = x @ x.mT
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         return x
     spare = torch.empty_like(x)  # in the layout of `x`, so that a tall matrix is never transposed in memory
     small = x.new_empty(4, len(x), rows, rows).unbind()  # reused, so that they stay in the processor's cache
-    for start, stop in pairwise([0, *range(2, len(polynomials), 3), len(polynomials)] if polynomials else []):
+    restarts = range(2, len(polynomials), 3)
+    for start, stop in pairwise([0, *restarts, len(polynomials)]):
         gram = torch.bmm(x, x.mT, out=small[0])
         x, spare = torch.bmm(_combined(polynomials[start:stop], gram, *small[1:]), x, out=spare), x
     return x

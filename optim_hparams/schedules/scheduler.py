@@ -189,7 +189,7 @@ class Scheduler(LRScheduler):
         labels = {tuple(map(id, own.group["params"])): own.labels for own in accounts}
         self._accounts = [
             known.get(id(group))
-            or self._open(group, labels.get(tuple(map(id, group["params"])), [str(group.get("name"))]))
+            or self._open(group, labels.get(tuple(map(id, group["params"])), _labels_of_added(group)))
             for group in groups
         ]
         return [own for own in self._accounts if id(own.group) not in known]
@@ -237,9 +237,9 @@ class Scheduler(LRScheduler):
         self.optimizer.register_load_state_dict_post_hook(_weakly(self._after_optimizer_load))
 
     def _add_at_current_lr(self, group: dict[str, Any]) -> None:
-        if driver := drivers_of(group, [str(group.get("name"))], self._tracks).get("lr"):
+        if driver := drivers_of(group, _labels_of_added(group), self._tracks).get("lr"):
             factor = driver.factor(self._position.exact(self.last_epoch))
-            if factor == 0 == group["lr"]:
+            if factor == 0 and group["lr"] == 0:
                 message = "a group was added with lr 0 while the schedule is at 0, so it will never train"
                 warnings.warn(f"{message}. Give it an lr of its own, or add it later", stacklevel=3)
             group = {**group, "lr": group["lr"] / (factor or 1.0)}
@@ -283,6 +283,11 @@ class Scheduler(LRScheduler):
                 cause = "the optimizer was loaded without the scheduler. Load the scheduler's state_dict too"
             message = f"the checkpoint was saved at lr {moved[0]:.4g}, but step {self.last_epoch} has {moved[1]:.4g}"
             warnings.warn(f"{message}: {cause}", stacklevel=3)
+
+
+def _labels_of_added(group: dict[str, Any]) -> list[str]:
+    """No rule made a group that was added during the run, so `only` matches its name."""
+    return [str(group.get("name"))]
 
 
 def _weakly(method: Callable[[], None]) -> Callable[..., None]:

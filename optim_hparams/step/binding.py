@@ -79,8 +79,10 @@ class Binding:
         self.method, self.groups, self.outline = method, groups, outline_of(groups)
         params = np.fromiter((param for group in groups for param in group["params"]), object)
         numbers = np.repeat(np.arange(len(groups)), [len(group["params"]) for group in groups])
-        size, sizes = len(params), np.zeros(len(params), np.int64)
-        width = 2 * (len(method.rule.states) + 3)  # room for every state in 8 bits, the add-ons' too
+        size = len(params)
+        # The count and the parameter, then codes and scales for the rule's states, the compensation and the average.
+        width = 2 + 2 * (len(method.rule.states) + 2)
+        sizes = np.zeros(size, np.int64)
         guards, counts, placements = np.empty((3, size), object)
         shapes, whole_shapes = np.zeros((2, size, 3), np.int64)
         addresses, self._bytes_written = np.zeros((2, size, width), np.int64)  # the bytes from each address on
@@ -97,6 +99,8 @@ class Binding:
             bucket_of = np.where(np.frombuffer(is_active, bool), self._bucket_of, _UNBOUND)
             members = {bucket: np.flatnonzero(bucket_of == number) for bucket, number in self._buckets.items()}
             rosters = [(bucket, self.everyone.only(rows)) for bucket, rows in members.items() if len(rows)]
+            for bucket, roster in rosters:
+                roster.addresses = roster.addresses[:, : PARAM_COLUMN + 1 + len(bucket.state_keys)]
             self._rosters = {is_active: sorted(rosters, key=lambda pair: pair[1].positions[0])}
         return self._rosters[is_active]
 

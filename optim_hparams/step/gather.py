@@ -49,15 +49,17 @@ class FusedPart:
                 jobs += self._job(bucket, *unchanged, {}, policy, doubt)
         if sum(len(job.params) for job in jobs) < is_active.count(True):
             jobs = self._after_binding(jobs, is_active, grads, policy, doubt)
-        for job in jobs:  # a held parameter counts in no norm
-            job.slots = job.roster.positions[: 0 if job.is_held else None] + first_slot
+        for job in jobs:
+            measured = job.roster.positions[:0] if job.is_held else job.roster.positions  # held ones count in no norm
+            job.slots = measured + first_slot
         return [job for job in jobs if job.new_state or not job.is_held]
 
     def _unchanged(self, bucket: Bucket, roster: Roster, grads: list[Any]) -> tuple[Roster, Batch] | None:
         """Those of the roster, if any, whose tensors have the layouts and addresses that they were bound with."""
         tensors, counts = self._columns(bucket, roster, grads, {})
-        is_same: Any = roster.are_placed_alike(tensors[GRAD]) if bucket.is_sharded else True
+        is_same: Any = True
         if bucket.is_sharded:
+            is_same = roster.are_placed_alike(tensors[GRAD])
             tensors = {name: list(map(getattr, own, repeat("_local_tensor"), own)) for name, own in tensors.items()}
         own_grads, *written = columns = list(tensors.values())
         is_same &= roster.have_same_layouts(counts, columns)

@@ -7,7 +7,7 @@ They run for every parameter at every step, which is why they work on whole colu
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import chain, repeat
 from operator import eq, is_
@@ -36,10 +36,10 @@ class Roster:
     whole_shapes: np.ndarray  # the same, before any sharding
     sizes: np.ndarray
     addresses: np.ndarray
-    _column_guards: list[Any] | None = field(default=None, init=False)
+    _column_guards: list[Any] | None = field(default=None, init=False)  # None until the first check
 
     def only(self, rows: Any) -> Roster:
-        return Roster(*(getattr(self, name)[rows] for name in self.__match_args__))
+        return Roster(*(getattr(self, own.name)[rows] for own in fields(self) if own.init))
 
     @cached_property
     def position_list(self) -> list[int]:
@@ -74,9 +74,9 @@ class Roster:
     def have_same_addresses(self, columns: Sequence[Sequence[Tensor]]) -> np.ndarray | bool:
         """`columns` are the counts, the parameters and each state."""
         found = list(map(Tensor.data_ptr, chain(*columns)))
-        if found == self._address_list[: len(found)]:
+        if found == self._address_list:
             return True
-        return (self.addresses[:, : len(columns)] == np.reshape(found, (len(columns), -1)).T).all(axis=1)
+        return (self.addresses == np.reshape(found, (len(columns), -1)).T).all(axis=1)
 
     def locate(self, grads: Sequence[Tensor]) -> tuple[np.ndarray, np.ndarray]:
         """The gradients' addresses, which are new at every step, and whether each has all its elements in memory."""

@@ -125,7 +125,7 @@ for tile in range(start, stop):
         {{after}}"""
 
 _CHUNK, _STRIP, _ELEMENT = range(3)  # how often an instruction's value changes
-_VALUE = re.compile(r"\bv\d+\b")  # the name of one
+_VALUE_NAME = re.compile(r"\bv\d+\b")  # a value's name in the source
 
 
 @functools.cache
@@ -179,22 +179,25 @@ class _Code:
     def body(self, more: list[str], late: bool = False) -> list[str]:
         """What a loop over elements needs for its stores and for `more`. The late one starts from the held values."""
         effects, lines = self._stores(_ELEMENT, late) + more, []
-        needed = set(_VALUE.findall("\n".join(effects)))
+        needed = set(_VALUE_NAME.findall("\n".join(effects)))
         for n in reversed(range(len(self._pace))):
             if f"v{n}" in needed and self._pace[n] == _ELEMENT:
                 lines.append(f"v{n} = held{n}[i - strip]" if late and n in self.held else self._spelt[n])
-                needed.update(_VALUE.findall(lines[-1]))
+                needed.update(_VALUE_NAME.findall(lines[-1]))
         # Each loop has names of its own, since Numba is slow to compile a variable that is assigned in two places.
-        own, loop = {line.split()[0] for line in lines}, next(self._loops)
-        return [_VALUE.sub(lambda v: v[0] + f"_{loop}" * (v[0] in own), line) for line in lines[::-1] + effects]
+        loop = next(self._loops)
+        renamed = {name: f"{name}_{loop}" for name in (line.split()[0] for line in lines)}
+        return [_VALUE_NAME.sub(lambda name: renamed.get(name[0], name[0]), line) for line in lines[::-1] + effects]
 
     def _stores(self, pace: int, late: bool) -> list[str]:
-        return [
-            f"write({_place(number, operand)}, {_HELD_AS[operand.dtype][2].format(f'v{value}')})"
-            for number, value in self._walk.stores.items()
-            for operand in [self._walk.operands[number]]
-            if (_STRIP if operand.per_block else _ELEMENT, bool(self.maxima)) == (pace, late)
-        ]
+        if late != bool(self.maxima):  # all stores are in the last loop
+            return []
+        lines = []
+        for number, value in self._walk.stores.items():
+            operand = self._walk.operands[number]
+            if pace == (_STRIP if operand.per_block else _ELEMENT):
+                lines.append(f"write({_place(number, operand)}, {_HELD_AS[operand.dtype][2].format(f'v{value}')})")
+        return lines
 
 
 def _loop(header: str, body: list[str]) -> list[str]:
