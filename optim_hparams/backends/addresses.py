@@ -7,19 +7,19 @@ sums rows or columns. Each chunk or tile leaves sums of its own, which are then 
 from __future__ import annotations
 
 from abc import abstractmethod
-from operator import mul
+from collections.abc import Callable
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..compiler.program import Pass
+from ..compiler.stages import LAYERS, LAYERS_ADDED, layer_sum_pass
 from ..rules.value import Per
-from .batch import Backend, Batch, Numbers, ordered_sum
+from .batch import Addresses, Backend, Batch, Launch, Scratch, Tensors
+from .ledger import Ledger
 
-# The columns of a tensor's row. UNITS are its elements or tiles, and SPAN is how many of them make a chunk.
-# The addresses of the operands follow, then those of the partial sums of a tiled pass.
-FIRST_CHUNK, UNITS, SPAN, MATRICES, ROWS, COLUMNS, ADDRESSES = range(7)
+# The columns of a tensor's row. UNITS are its elements or tiles, and SPAN is how many of them make a chunk. NUMBERS is
+# where its row of the ledger starts. The addresses of the operands follow, then those of a tiled pass's sums.
+FIRST_CHUNK, UNITS, SPAN, MATRICES, ROWS, COLUMNS, NUMBERS, ADDRESSES = range(8)
 
 TILE_ROWS = 512  # fewer would make the columns' partial sums a noticeable share of the weights
 
@@ -36,48 +36,64 @@ class KernelBackend(Backend):
         """In elements."""
 
     @abstractmethod
-    def launch(self, walk: Pass, table: np.ndarray, numbers: Numbers, device: torch.device) -> list[Numbers]:
-        """Run the kernel, and give its sums per tensor. The table's last row holds only the number of chunks."""
+    def starter(self, walk: Pass, table: np.ndarray, batch: Batch, ledger: Ledger) -> Callable[[], None]:
+        """A function that runs the kernel, and leaves its sums per tensor in the ledger."""
 
-    def run(self, walk: Pass, batch: Batch, numbers: Numbers) -> list[Numbers]:
-        table = np.zeros((len(batch.shapes) + 1, table_width(walk)), np.int64)
-        own = table[:-1]
-        own[:, MATRICES:ADDRESSES] = batch.shapes
+    def prepare_pass(self, walk: Pass, batch: Batch, ledger: Ledger) -> Launch:
+        return _KernelLaunch(self, walk, batch, ledger)
+
+
+class _KernelLaunch(Launch):
+    def __init__(self, backend: KernelBackend, walk: Pass, batch: Batch, ledger: Ledger) -> None:
+        table = np.zeros((len(batch.shapes) + 1, table_width(walk)), np.int64)  # the last row only counts the chunks
+        self._rows = table[:-1]
+        self._rows[:, MATRICES : COLUMNS + 1] = batch.shapes
+        self._rows[:, NUMBERS] = batch.slots * ledger.numbers.shape[1]
+        self._changing: dict[str, int] = {}  # operands, with their columns
         for column, operand in enumerate(walk.operands, ADDRESSES):
-            own[:, column] = batch.addresses_of(operand.name)
+            if operand.name in batch.addresses:
+                self._rows[:, column] = batch.addresses[operand.name]
+            else:
+                self._changing[operand.name] = column
+
+        self._layers: list[tuple[Scratch, Launch]] = []  # partial sums, with what adds them up
         if walk.is_tiled:
-            return self._run_tiled(walk, batch, table, numbers)
-        _cut_into_chunks(table, own[:, MATRICES] * own[:, ROWS] * own[:, COLUMNS], self.chunk_size(walk))
-        return self.launch(walk, table, numbers, batch.device)
+            self._cut_into_tiles(backend, walk, batch, ledger)
+        else:
+            self._rows[:, UNITS], self._rows[:, SPAN] = batch.sizes(Per.ELEMENT), backend.chunk_size(walk)
+        # An empty tensor gets one empty chunk, so that every tensor has a sum.
+        table[1:, FIRST_CHUNK] = _pieces(self._rows[:, UNITS], self._rows[:, SPAN]).cumsum()
+        self._start = backend.starter(walk, table, batch, ledger)
 
-    def _run_tiled(self, walk: Pass, batch: Batch, table: np.ndarray, numbers: Numbers) -> list[Tensor]:
+    def _cut_into_tiles(self, backend: KernelBackend, walk: Pass, batch: Batch, ledger: Ledger) -> None:
         matrices, rows, columns = batch.shapes.T
-        down, across = -(-rows // TILE_ROWS), -(-columns // self.tile_columns)
-        tile_size = np.minimum(rows, TILE_ROWS) * np.minimum(columns, self.tile_columns)
-        _cut_into_chunks(table, matrices * down * across, self.chunk_size(walk) // (tile_size + 1) + 1)
+        down, across = _pieces(rows, TILE_ROWS), _pieces(columns, backend.tile_columns)
+        tile_size = np.minimum(rows, TILE_ROWS) * np.minimum(columns, backend.tile_columns)
+        self._rows[:, UNITS] = matrices * down * across
+        self._rows[:, SPAN] = backend.chunk_size(walk) // (tile_size + 1) + 1
 
-        partials = []  # each tensor has one layer of row sums for each tile across, and so for columns
+        # Each tensor has one layer of row sums for each tile across, and so for columns.
         for column, summed in enumerate(walk.sums, ADDRESSES + len(walk.operands)):
             layers, sizes = across if summed.per == Per.ROW else down, batch.sizes(summed.per)
-            lengths = layers * sizes
-            memory = torch.empty(int(lengths.sum()), dtype=walk.real, device=batch.device)
-            table[:-1, column] = memory.data_ptr() + (np.cumsum(lengths) - lengths) * memory.itemsize
-            partials.append((memory, layers.tolist(), sizes.tolist()))
-        self.launch(walk, table, numbers, batch.device)
-        return [_add_layers(*partial) for partial in partials]
+            self._rows[:, column] = batch.addresses[summed.into]
+            if layers.max() > 1:
+                partial = Scratch(layers * sizes, walk.real, batch.device)
+                self._rows[:, column] = partial.addresses
+                stacked = batch._replace(
+                    shapes=np.column_stack([np.ones_like(layers), layers, sizes]),
+                    addresses={LAYERS: partial.addresses, LAYERS_ADDED: batch.addresses[summed.into]},
+                )
+                self._layers.append((partial, backend.prepare_pass(layer_sum_pass(walk.real), stacked, ledger)))
+
+    def locate(self, addresses: Addresses) -> None:
+        for name, column in self._changing.items():
+            self._rows[:, column] = addresses[name]
+
+    def run(self, tensors: Tensors) -> None:
+        self._start()
+        for _, add_layers in self._layers:
+            add_layers.run(tensors)
 
 
-def _cut_into_chunks(table: np.ndarray, units: np.ndarray, span: np.ndarray | int) -> None:
-    table[:-1, UNITS], table[:-1, SPAN] = units, span
-    # An empty tensor gets one empty chunk, so that every tensor has a sum.
-    table[1:, FIRST_CHUNK] = np.maximum(-(-units // span), 1).cumsum()
-
-
-def _add_layers(memory: Tensor, layers: list[int], sizes: list[int]) -> Tensor:
-    """Each tensor's sums, end to end, from its layers of partial sums."""
-    if set(layers) == {1}:
-        return memory
-    sums = memory.new_empty(sum(sizes))
-    for own, partial, count in zip(sums.split(sizes), memory.split(list(map(mul, layers, sizes))), layers):
-        own.copy_(partial if count == 1 else ordered_sum(partial.view(count, len(own)), (0,))[0])
-    return sums
+def _pieces(size: np.ndarray, most: np.ndarray | int) -> np.ndarray:
+    return np.maximum(-(-size // most), 1)

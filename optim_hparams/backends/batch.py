@@ -3,57 +3,134 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.program import Pass
+from ..compiler.program import Pass, Tally
 from ..rules.value import Per
+from . import reference
+from .ledger import Ledger, ledger_on
 
-# A few float64 numbers for each tensor: an array on the host, where NumPy is quicker, or a tensor on a GPU.
-Numbers = Any
+# Under each operand's name, one for every parameter.
+Tensors = Mapping[str, Sequence[Tensor]]
+Addresses = Mapping[str, np.ndarray]
 
 
 class Batch(NamedTuple):
-    """Tensors on one device that run a program together. They have been checked, and back ends trust them."""
+    """Parameters on one device that run a program together. They have been checked, and back ends trust them.
+
+    It holds no tensor, so that a plan keeps no gradient or state alive.
+    """
 
     device: torch.device
-    tensors: dict[str, Sequence[Tensor]]  # under each operand's name, one for every parameter
     shapes: np.ndarray  # for every parameter, the number of its matrices, and their rows and columns
-    addresses: dict[str, np.ndarray]  # those that the checks have read already
+    slots: np.ndarray  # each one's row in the ledger
+    addresses: Addresses  # of the operands that stay where they are from step to step
     one_at_a_time: bool = False  # whether tensors may share memory, or be of kinds that do not mix
 
     def sizes(self, per: int) -> np.ndarray:
         """For every parameter, how many numbers a value with these axes has."""
         return axis_product(self.shapes, per)
 
-    def addresses_of(self, name: str) -> np.ndarray:
-        known = self.addresses.get(name)
-        return np.fromiter(map(Tensor.data_ptr, self.tensors[name]), np.int64) if known is None else known
-
-    def including(self, tensors: dict[str, Sequence[Tensor]]) -> Batch:
-        return self._replace(tensors={**self.tensors, **tensors})
-
     def part(self, indices: list[int]) -> Batch:
-        tensors = {name: [column[index] for index in indices] for name, column in self.tensors.items()}
         addresses = {name: column[indices] for name, column in self.addresses.items()}
-        return Batch(self.device, dict(tensors), self.shapes[indices], addresses, self.one_at_a_time)
+        return self._replace(shapes=self.shapes[indices], slots=self.slots[indices], addresses=addresses)
+
+    def over(self, per: Per) -> Batch:
+        """As a pass over rows, columns or matrices sees it."""
+        if per == Per.ELEMENT:
+            return self
+        matrices, within = self.sizes(per & Per.MATRIX), self.sizes(per & ~Per.MATRIX)
+        return self._replace(shapes=np.column_stack([np.ones_like(matrices), matrices, within]))
+
+
+class Scratch:
+    """Memory for some numbers of each parameter, end to end."""
+
+    def __init__(self, sizes: np.ndarray, dtype: torch.dtype, device: torch.device) -> None:
+        with torch.inference_mode(False):  # later steps write to it in any mode
+            self._memory = torch.empty(int(sizes.sum()), dtype=dtype, device=device)
+        self._sizes = sizes
+        self.addresses = self._memory.data_ptr() + (np.cumsum(sizes) - sizes) * dtype.itemsize
+
+    def split(self) -> Sequence[Tensor]:
+        with torch.inference_mode(False):
+            return self._memory.split(self._sizes.tolist())
+
+
+class Launch(ABC):
+    """A pass or a tally, prepared for one batch and run at every step."""
+
+    def locate(self, addresses: Addresses) -> None:  # noqa: B027
+        """Before the ledger's upload, take this step's addresses of the operands that the batch has none for."""
+
+    @abstractmethod
+    def run(self, tensors: Tensors) -> None:
+        """The result does not depend on the number of threads. A tensor whose `PROCEED` is 0 is not written."""
 
 
 class Backend(ABC):
     name: ClassVar[str]
-    keeps_numbers_on_device: ClassVar[bool] = False  # so that the host need not wait for a norm
+
+    def ledger_device(self, device: torch.device) -> torch.device | None:
+        """Where it needs the numbers of tensors that are on `device`. None is the host."""
+        return None
 
     @abstractmethod
-    def run(self, walk: Pass, batch: Batch, numbers: Numbers) -> list[Numbers]:
-        """Run one pass, and give its sums. The result does not depend on the number of threads.
+    def prepare_pass(self, walk: Pass, batch: Batch, ledger: Ledger) -> Launch: ...
 
-        `numbers` has a row for each tensor, or is None if the pass takes none. A tensor whose `PROCEED` is 0 is left
-        alone. Sums per tensor are `Numbers`. Sums per row or column are one tensor, with all parameters end to end.
-        """
+    def prepare_tally(self, tally: Tally, slots: np.ndarray, ledger: Ledger) -> Launch:
+        return _TallyOnHost(tally, slots, ledger)
+
+    def prepare(self, kernel: Pass | Tally, batch: Batch, ledger: Ledger) -> Launch:
+        if isinstance(kernel, Tally):
+            return self.prepare_tally(kernel, batch.slots, ledger)
+        return self.prepare_pass(kernel, batch.over(kernel.over), ledger)
+
+    def run_once(self, walk: Pass, tensors: Tensors, batch: Batch, numbers: np.ndarray) -> Ledger:
+        """Run a pass outside any plan."""
+        ledger = ledger_on(self.ledger_device(batch.device), numbers)
+        launch = self.prepare_pass(walk, batch, ledger)
+        launch.locate(AddressesOf(tensors))
+        ledger.upload()
+        launch.run(tensors)
+        return ledger
+
+
+class AddressesOf(dict[str, np.ndarray]):
+    """Read only on demand, since tensors that the `torch` back end takes may have none."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+
+    def __missing__(self, name: str) -> np.ndarray:
+        self[name] = np.fromiter(map(Tensor.data_ptr, self._tensors[name]), np.int64)
+        return self[name]
+
+
+class _TallyOnHost(Launch):
+    def __init__(self, tally: Tally, slots: np.ndarray, ledger: Ledger) -> None:
+        self._tally, self._numbers = tally, ledger.numbers
+        self._rows = as_index(slots)
+
+    def run(self, tensors: Tensors) -> None:
+        reference.tally(self._tally, self._numbers, self._rows)
+
+
+def as_index(slots: np.ndarray) -> np.ndarray | slice:
+    """A slice, which NumPy is much quicker with, if the slots follow each other."""
+    is_run = len(slots) and (np.diff(slots) == 1).all()
+    return slice(int(slots[0]), int(slots[-1]) + 1) if is_run else slots
+
+
+def as_one_row(tensors: Sequence[Tensor]) -> Batch:
+    """A batch for a pass that need not know the tensors' shapes."""
+    shapes = np.array([(1, 1, tensor.numel()) for tensor in tensors])
+    return Batch(tensors[0].device, shapes, np.arange(len(tensors)), {}, tensors[0].is_sparse)
 
 
 def axis_product(shapes: np.ndarray, per: int) -> np.ndarray:
@@ -69,38 +146,3 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int, int]:
 def reduced_shape(shape: Sequence[int], per: Per) -> list[int]:
     """The shape of a value `per` part of a tensor, such that it broadcasts against the tensor."""
     return [size if per.varies_along(dim, len(shape)) else 1 for dim, size in enumerate(shape)]
-
-
-def ordered_sum(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """A sum that keeps its dimensions. On the CPU, torch's own would add in an order that depends on the threads."""
-    if not dims:
-        return tensor
-    if not tensor.is_cpu or type(tensor) is not Tensor:
-        return tensor.sum(dims, keepdim=True)
-    with np.errstate(all="ignore"):
-        return torch.from_numpy(tensor.numpy().sum(dims, dtype=np.float64, keepdims=True))
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to `device` without waiting for the work queued there."""
-    tensor = torch.from_numpy(array)
-    if device.type != "cuda":
-        return tensor.to(device)
-    # Fresh pinned memory each time: the last step's copy may still be in flight.
-    return tensor.pin_memory().to(device, non_blocking=True)
-
-
-def beside(numbers: Numbers, other: Numbers) -> Numbers:
-    """`numbers` where `other` is. Moving them to the host waits for the device."""
-    if isinstance(other, Tensor):
-        return numbers.to(other.device) if isinstance(numbers, Tensor) else upload(numbers, other.device)
-    return on_host(numbers)
-
-
-def on_host(numbers: Numbers) -> np.ndarray:
-    return numbers.cpu().numpy() if isinstance(numbers, Tensor) else numbers
-
-
-def library_of(numbers: Numbers) -> Any:
-    """torch or NumPy, for the functions that both spell alike."""
-    return torch if isinstance(numbers, Tensor) else np

@@ -5,15 +5,17 @@ from __future__ import annotations
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
+from torch import Tensor
 
-from ..compiler.program import Pass
+from ..compiler.program import Pass, Tally
 from . import selfcheck
 from .addresses import KernelBackend
 from .batch import Backend
 from .cpu import CpuBackend, cache
+from .selfcheck import Checked
 from .torch_ops import TorchBackend
 
 BACKENDS = ("auto", "torch", "cpu", "triton")
@@ -23,7 +25,7 @@ _KERNEL_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 _LIBRARIES = {"cpu": "numba", "triton": "triton"}
 
 _kernels: dict[str, KernelBackend] = {}
-_faults: dict[tuple[str, torch.device, Pass], str | None] = {}  # of every kernel that has been tried
+_faults: dict[tuple[str, torch.device, Checked], str | None] = {}  # of every kernel that has been tried
 _warned: set[str] = set()
 
 
@@ -35,32 +37,60 @@ def triton_is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")  # as Triton reads it
 
 
-def choose_backend(requested: str, passes: Iterable[Pass], device: torch.device, obstacle: str | None) -> Backend:
+def choose_backend(
+    requested: str, kernels: Iterable[Pass | Tally], device: torch.device, obstacle: str | None
+) -> Backend:
     """The back end for tensors on `device`. `auto` falls back on `torch`, where a kernel that was named raises.
 
     `obstacle` says why no kernel can take the tensors, if none can.
     """
-    name = _KERNEL_FOR_DEVICE.get(device.type, "torch") if requested == "auto" else requested
+    name = _named(requested, device)
     if name == "torch" or (obstacle and requested == "auto"):
         return TORCH
-    fault = obstacle or next(filter(None, (_fault(name, device, walk) for walk in passes)), None)
+    fault = obstacle or next(filter(None, (_fault(name, device, kernel) for kernel in kernels)), None)
     if fault is None:
         return _kernels[name]
-    if requested != "auto":
-        raise BackendError(fault)
-    message = f"the {name} kernel is not used on {device}: {fault}. The slower torch back end steps instead"
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, stacklevel=2)
+    _refuse_or_warn(requested, fault, f"the {name} kernel is not used on {device}", "The slower torch back end steps")
     return TORCH
 
 
-def _fault(name: str, device: torch.device, walk: Pass) -> str | None:
+def choose_product(requested: str, rows: int, columns: int, device: torch.device) -> Callable[..., Tensor] | None:
+    """Triton's symmetric product for fp16 matrices of this shape, if it is to be used."""
+    if _named(requested, device) != "triton":
+        return None
+    fault = _missing("triton")
+    if fault is None:
+        from .triton.products import symmetric_product
+
+        if not (fault := _fault("triton", device, selfcheck.Product(symmetric_product, rows, columns))):
+            return symmetric_product
+    _refuse_or_warn(requested, fault, f"Triton's matrix product is not used on {device}", "torch's is taken")
+    return None
+
+
+def _missing(name: str) -> str | None:
+    return f"{_LIBRARIES[name]} is not installed" if importlib.util.find_spec(_LIBRARIES[name]) is None else None
+
+
+def _named(requested: str, device: torch.device) -> str:
+    return _KERNEL_FOR_DEVICE.get(device.type, "torch") if requested == "auto" else requested
+
+
+def _refuse_or_warn(requested: str, fault: str, what: str, replacement: str) -> None:
+    if requested != "auto":
+        raise BackendError(fault)
+    message = f"{what}: {fault}. {replacement} instead"
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=3)
+
+
+def _fault(name: str, device: torch.device, kernel: Checked) -> str | None:
     """Why this one kernel cannot be used, if it cannot. It is built and checked the first time."""
-    key = name, device, walk
+    key = name, device, kernel
     if key not in _faults:
         try:
-            selfcheck.check(_load(name, device, walk), walk, device)
+            selfcheck.check(_load(name, device, kernel), kernel, device)
             _faults[key] = None
         except torch.OutOfMemoryError:
             raise
@@ -69,13 +99,14 @@ def _fault(name: str, device: torch.device, walk: Pass) -> str | None:
     return _faults[key]
 
 
-def _load(name: str, device: torch.device, walk: Pass) -> KernelBackend:
-    if importlib.util.find_spec(_LIBRARIES[name]) is None:
-        raise BackendError(f"{_LIBRARIES[name]} is not installed")
+def _load(name: str, device: torch.device, kernel: Checked) -> KernelBackend:
+    if missing := _missing(name):
+        raise BackendError(missing)
     if name == "cpu":
         if device.type != "cpu":
             raise BackendError(f"it takes CPU tensors, not {device.type}")
-        if any(operand.dtype == torch.float16 for operand in walk.operands) and not cache.converts_float16():
+        operands = kernel.operands if isinstance(kernel, Pass) else ()
+        if any(operand.dtype == torch.float16 for operand in operands) and not cache.converts_float16():
             raise BackendError("this processor has no fp16 conversion instructions")
         return _kernels.setdefault(name, CpuBackend())
     # The interpreter follows the table's addresses on the host, so it cannot take GPU tensors.

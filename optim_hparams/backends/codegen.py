@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import linecache
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..compiler.program import Pass
+from ..compiler.program import Instruction
 
 # Positional fields are an instruction's arguments. Each kernel adds the operations that it spells its own way.
 OPERATORS = {
@@ -18,11 +18,13 @@ OPERATORS = {
 }  # fmt: skip
 
 
-def spell(walk: Pass, spellings: Mapping[str, str]) -> list[str]:
-    """One assignment per instruction; instruction `n` is named `v<n>`."""
+def spell(
+    instructions: Sequence[Instruction], spellings: Mapping[str, str], name: str = "v", **fields: Any
+) -> list[str]:
+    """One assignment per instruction; instruction `n` is called `<name><n>`. The spellings may use `fields`."""
     return [
-        f"v{number} = " + spellings[op].format(*(f"v{arg}" for arg in args), detail=detail)
-        for number, (op, args, detail, _) in enumerate(walk.instructions)
+        f"{name}{number} = " + spellings[op].format(*(f"{name}{arg}" for arg in args), detail=detail, **fields)
+        for number, (op, args, detail, _) in enumerate(instructions)
     ]
 
 

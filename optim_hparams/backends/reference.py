@@ -1,4 +1,7 @@
-"""A pass in plain NumPy, for one tensor: slow, and simple enough to check the kernels against."""
+"""Passes and tallies in plain NumPy: simple enough to check the kernels against.
+
+A pass is far too slow this way for anything else. A tally is not, so the host runs its own here.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..compiler.program import BLOCK, NUMPY_OPS, PROCEED, Pass
+from ..compiler.columns import PROCEED
+from ..compiler.program import BLOCK, NUMPY_OPS, Instruction, Pass, Tally
 from ..rules.value import Per
 
 # NumPy has no bf16, so its bits are held in an int16.
@@ -32,7 +36,7 @@ def _block_max(x: np.ndarray) -> np.ndarray:
 
 
 _OPS: dict[str, Callable[..., Any]] = {
-    **NUMPY_OPS, "truth": lambda x: x != 0, "spread": lambda x: x, "hold": lambda x: x, "block_max": _block_max,
+    **NUMPY_OPS, "spread": lambda x: x, "hold": lambda x: x, "block_max": _block_max,
     "int_add": np.add, "int_sub": np.subtract, "int_mul": np.multiply, "int_max": np.maximum, "int_min": np.minimum,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
     "shift_left": np.left_shift, "shift_right": np.right_shift,
@@ -63,8 +67,10 @@ def run(walk: Pass, arrays: Sequence[np.ndarray], shape: Sequence[int], numbers:
             value = widened(arrays[detail], operand.dtype)[index // BLOCK if operand.per_block else places[operand.per]]
         elif op in ("number", "seed"):
             value = numbers[detail].astype(np.int64 if op == "seed" else np.float64)
-        elif op in ("integer", "literal", "index"):
-            value = index if op == "index" else np.array(detail)
+        elif op in ("integer", "literal"):
+            value = np.array(detail)
+        elif op == "seeded_index":
+            value = (index + values[args[0]]) * values[args[1]]
         else:
             value = _OPS[op](*(values[arg] for arg in args))
         dtype = {"float": HELD_AS[walk.real], "int": np.int32, "bool": bool}[kind]
@@ -75,5 +81,25 @@ def run(walk: Pass, arrays: Sequence[np.ndarray], shape: Sequence[int], numbers:
     for number, result in walk.stores.items():
         operand = walk.operands[number]
         arrays[number][:] = narrowed(values[result][:: BLOCK if operand.per_block else 1], operand.dtype)
-    terms = [values[value].astype(np.float64) ** (1 + squared) for value, _, squared in walk.sums]
+    terms = [values[value].astype(np.float64) ** (1 + squared) for value, _, squared, _ in walk.sums]
     return [np.bincount(places.get(summed.per, index * 0), term) for summed, term in zip(walk.sums, terms)]
+
+
+def tally(code: Tally, ledger: np.ndarray, rows: np.ndarray | slice) -> None:
+    """Update those rows of the ledger."""
+    with np.errstate(all="ignore"):
+        values = _by_column(code.instructions, ledger[rows], _by_column(code.terms, ledger, []))
+    for column, number in code.stores.items():
+        ledger[rows, column] = values[number]
+
+
+def _by_column(instructions: Sequence[Instruction], numbers: np.ndarray, terms: Sequence[np.ndarray]) -> list[Any]:
+    values: list[Any] = []
+    for op, args, detail, _ in instructions:
+        if op == "number":
+            values.append(numbers[:, detail])
+        elif op == "across":
+            values.append(terms[detail].sum())
+        else:
+            values.append(detail if op == "literal" else NUMPY_OPS[op](*[values[arg] for arg in args]))
+    return values

@@ -5,27 +5,82 @@ The scratch tensors take every path through a kernel, and no two of their number
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..compiler.program import BLOCK, GRAD, PARAM, PROCEED, SEED, Operand, Pass
+from ..compiler.columns import PROCEED, SEED
+from ..compiler.program import BLOCK, GRAD, PARAM, Instruction, Operand, Pass, Tally, columns_used
 from . import reference
 from .addresses import TILE_ROWS, KernelBackend
-from .batch import Batch, axis_product, on_host
+from .batch import Batch, Scratch, axis_product
+from .ledger import ledger_on
+
+WRONG_RESULTS = "it gives wrong results on scratch tensors"
 
 _GUARD = 16  # elements before and after each tensor, which show a write out of bounds
 _TOLERANCE = 1e-5
+_TALLIED_ROWS = 150  # more than one program takes
 
 
-def check(backend: KernelBackend, walk: Pass, device: torch.device) -> None:
-    """Raise if the kernel for `walk` does not compile or run, or gives another result."""
+class Product(NamedTuple):
+    """A symmetric product of fp16 matrices, whose kernel is compiled for each shape."""
+
+    function: Callable[..., Tensor]
+    rows: int
+    columns: int
+
+
+Checked = Pass | Tally | Product
+
+
+def check(backend: KernelBackend, kernel: Checked, device: torch.device) -> None:
+    """Raise if `kernel` does not compile or run, or gives another result. It waits for the device."""
     random = np.random.default_rng(0)  # torch's generator belongs to the user
+    if isinstance(kernel, Tally):
+        _check_tally(backend, kernel, device, random)
+    elif isinstance(kernel, Pass):
+        _check_pass(backend, kernel, device, random)
+    else:
+        _check_product(kernel, device, random)
+
+
+def _check_product(kernel: Product, device: torch.device, random: np.random.Generator) -> None:
+    product, rows, columns = kernel
+    # Sums of these terms are whole numbers, which fp16 holds exactly or nearly so. A single wrong term shows.
+    x = torch.from_numpy(random.integers(-1, 2, (2, rows, columns), np.int8)).to(device).half()
+    gram = x @ x.mT
+    signs = gram.sign()
+    added = torch.baddbmm(signs, signs, signs, beta=2.0, alpha=-0.5)
+    for found, right in (product(x, -x), -gram), (product(signs, -signs, signs, 0.5, 2.0), added):
+        _compare(found.cpu().numpy(), right.cpu().numpy(), 0.0, relative=4e-3)
+
+
+def _check_tally(backend: KernelBackend, tally: Tally, device: torch.device, random: np.random.Generator) -> None:
+    expected = _numbers([tally.instructions, tally.terms], (_TALLIED_ROWS + 2, columns_used(tally)), random)
+    slots = random.permutation(len(expected))[:_TALLIED_ROWS]
+    # Large and small numbers, and none at all, take both branches of what compares them.
+    expected *= random.choice([0.0, 1.0, 1.0, 100.0], expected.shape)
+    ledger = ledger_on(backend.ledger_device(device), expected.copy())
+    launch = backend.prepare_tally(tally, slots, ledger)
+    ledger.upload()
+    launch.run({})
+    reference.tally(tally, expected, slots)
+    _compare(ledger.start_reading().wait(), expected, 0.0)
+
+
+def _check_pass(backend: KernelBackend, walk: Pass, device: torch.device, random: np.random.Generator) -> None:
     shapes = _shapes(backend, walk)
-    numbers = _numbers(walk, len(shapes), random)
+    batch = Batch(device, shapes, np.arange(len(shapes))[::-1], {})
+    numbers = _numbers([walk.instructions], (len(shapes), columns_used(walk)), random)
+    numbers[batch.slots, PROCEED] = np.arange(len(shapes)) != 2
     expected = [[_noise(walk, operand, shape, random) for shape in shapes] for operand in walk.operands]
     actual = [[torch.from_numpy(array.copy()).to(device) for array in column] for column in expected]
 
-    def inner(memory: np.ndarray | torch.Tensor, operand: int, tensor: int) -> np.ndarray | torch.Tensor:
+    def inner(memory: Any, operand: int, tensor: int) -> Any:
         # Every tensor but the first has some operands off the 16-byte grid.
         return memory[_GUARD + (tensor > 0 and (tensor + operand) % 3 > 0) :][: len(memory) - 2 * _GUARD - 1]
 
@@ -33,18 +88,20 @@ def check(backend: KernelBackend, walk: Pass, device: torch.device) -> None:
         operand.name: [inner(memory, n, t).view(operand.dtype) for t, memory in enumerate(actual[n])]
         for n, operand in enumerate(walk.operands)
     }
-    placed = torch.from_numpy(numbers).to(device) if backend.keeps_numbers_on_device else numbers
-    sums = backend.run(walk, Batch(device, tensors, shapes, {}), placed if walk.number_count else None)  # type: ignore[arg-type]
+    scratch = {own.into: Scratch(batch.sizes(own.per), walk.real, device) for own in walk.sums if walk.is_tiled}
+    batch = batch._replace(addresses={name: own.addresses for name, own in scratch.items()})
+    ledger = backend.run_once(walk, tensors, batch, numbers.copy()).start_reading().wait()
     with np.errstate(all="ignore"):
         right_sums = [
-            reference.run(walk, [inner(column[t], n, t) for n, column in enumerate(expected)], shape, numbers[t])  # type: ignore[misc]
-            for t, shape in enumerate(shapes)
+            reference.run(walk, [inner(column[t], n, t) for n, column in enumerate(expected)], shape, numbers[slot])
+            for t, (shape, slot) in enumerate(zip(shapes, batch.slots))
         ]
         for operand, ours, theirs in zip(walk.operands, actual, expected):
-            found, right = np.concatenate(list(map(on_host, ours))), np.concatenate(theirs)
+            found, right = torch.cat(ours).cpu().numpy(), np.concatenate(theirs)
             _compare(reference.widened(found, operand.dtype), reference.widened(right, operand.dtype), 0.0)
-        for found, right in zip(sums, map(np.concatenate, zip(*right_sums))):
-            _compare(on_host(found), right, 1e-3)  # terms of both signs may cancel
+        for (*_, into), right in zip(walk.sums, map(np.concatenate, zip(*right_sums))):
+            found = torch.cat(list(scratch[into].split())).cpu().numpy() if scratch else ledger[batch.slots, into]
+            _compare(found, right, 1e-3)  # terms of both signs may cancel
 
 
 def _shapes(backend: KernelBackend, walk: Pass) -> np.ndarray:
@@ -54,14 +111,13 @@ def _shapes(backend: KernelBackend, walk: Pass) -> np.ndarray:
     return np.array([(2, 3, backend.chunk_size(walk) // 6 + 231), (1, 37, 29), (1, 1, 67), (3, 2, 7)])
 
 
-def _numbers(walk: Pass, tensors: int, random: np.random.Generator) -> np.ndarray:
-    numbers = random.uniform(0.1, 0.9, (tensors, max(walk.number_count, 1)))
-    numbers[:, PROCEED] = np.arange(tensors) != 2
-    for op, args, *_ in walk.instructions:
-        if op == "seed":
-            numbers[:, SEED] = random.integers(2**32, size=tensors)
-        if op == "truth" and (flag := walk.instructions[args[0]]).op == "number":
-            numbers[:, flag.detail] = (np.arange(tensors) + flag.detail) % 2
+def _numbers(code: Sequence[Sequence[Instruction]], shape: tuple[int, int], random: np.random.Generator) -> np.ndarray:
+    numbers = random.uniform(0.1, 0.9, shape)
+    numbers[:, SEED] = random.integers(2**32, size=len(numbers))
+    for instructions in code:
+        for op, args, *_ in instructions:
+            if op == "truth" and (flag := instructions[args[0]]).op == "number":
+                numbers[:, flag.detail] = (np.arange(len(numbers)) + flag.detail) % 2
     return numbers
 
 
@@ -77,7 +133,7 @@ def _noise(walk: Pass, operand: Operand, shape: np.ndarray, random: np.random.Ge
     return reference.narrowed(random.uniform(0.1, 0.9, size) * signs, operand.dtype)
 
 
-def _compare(found: np.ndarray, right: np.ndarray, slack: float) -> None:
-    is_close = np.isclose(found.astype(float), right.astype(float), _TOLERANCE, slack + _TOLERANCE / 10, equal_nan=True)
+def _compare(found: np.ndarray, right: np.ndarray, slack: float, relative: float = _TOLERANCE) -> None:
+    is_close = np.isclose(found.astype(float), right.astype(float), relative, slack + _TOLERANCE / 10, equal_nan=True)
     if not is_close.all():
-        raise RuntimeError(f"on scratch tensors, {np.sum(~is_close)} of its {is_close.size} results are wrong")
+        raise RuntimeError(f"{WRONG_RESULTS}: {np.sum(~is_close)} of {is_close.size}")

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from .._errors import choose, under
 from ..params.naming import describe_param, listing
 from ..schedules.fields import UNSCHEDULED, base_of, set_base, unscheduled, value_of
-from ..step.apply import uninterrupted
+from ..step.signals import uninterrupted
 from ..step.skipping import skipped_steps
 from .matching import Saved, match_params
 

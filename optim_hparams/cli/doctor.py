@@ -11,8 +11,9 @@ import time
 import torch
 
 from .. import optim
-from ..backends.choice import triton_is_interpreted
+from ..backends.choice import choose_product, triton_is_interpreted
 from ..backends.cpu import cache
+from ..backends.selfcheck import WRONG_RESULTS
 from ..hparams.optimizers import BUILT_IN
 from ..optim import AdamW, BackendError, check_backends
 from .common import print_table
@@ -77,15 +78,18 @@ def _examine(backend: str, device: str) -> tuple[str, str]:
     if device == "cuda" and not torch.cuda.is_available():
         is_gpu_build = torch.version.cuda or torch.version.hip
         return "unavailable", "torch finds no GPU" if is_gpu_build else "this is a CPU build of torch"
-    try:
-        errors = [
-            check_backends(cls.optimizer_cls, backends=[backend], lr=0.01, weight_decay=1e-4, clip=1.0)[backend]  # type: ignore[arg-type]
-            for cls in BUILT_IN.values()
-        ]
-    except BackendError as error:
-        return "unavailable", str(error).partition(": ")[2]
-    except AssertionError as error:
-        return "WRONG", str(error)
+    errors = []
+    for name, hparams in BUILT_IN.items():
+        try:
+            found = check_backends(hparams.optimizer_cls, backends=[backend], lr=0.01, weight_decay=1e-4, clip=1.0)  # type: ignore[arg-type]
+            if name == "muon" and device == "cuda":  # the comparison above iterates in fp32, without this product
+                choose_product(backend, 300, 1000, torch.device(device))
+        except BackendError as error:
+            cause = str(error).partition(": ")[2] if "cannot step" in str(error) else str(error)
+            return ("WRONG", f"{name}: {cause}") if WRONG_RESULTS in cause else ("unavailable", cause)
+        except AssertionError as error:
+            return "WRONG", str(error)
+        errors.append(found[backend])
     speed = "interpreted, so not timed" if backend == "triton" and triton_is_interpreted() else _time(backend, device)
     return "ok", f"{speed}; {len(errors)} optimizers within {max(errors):.0e} of the torch back end"
 

@@ -52,9 +52,14 @@ def choose_bits(condition: Value, x: Bits | int, y: Bits | int) -> Bits:
     return Bits("where", condition, _as_bits(x), _as_bits(y))
 
 
+def _seeded_index(factor: int = 1) -> Bits:
+    """`factor` times the sum of the element's index and the tensor's seed."""
+    return Bits("seeded_index", Bits("seed"), _as_bits(factor))
+
+
 def noise(stream: int) -> Bits:
     """16 random bits that depend only on the tensor's seed, the element's index and `stream`."""
-    word = Bits("index") + Bits("seed")
+    word = _seeded_index()
     if stream >= 2:
         word += stream // 2 * 0x9E3779B9
     # MurmurHash3's finaliser. Each word serves two streams.
@@ -70,4 +75,4 @@ def dither(stream: int, count: int) -> Bits:
     Each element's are uniform, since the seed is new at every step. Within a step, neighbours' differ by a constant.
     """
     # Each stream takes another power of one odd number, so that two states do not round the same way together.
-    return ((Bits("index") + Bits("seed")) * pow(0x915F77F5, stream + 1, 2**32)).high_bits(32 - count)
+    return _seeded_index(pow(0x915F77F5, stream + 1, 2**32)).high_bits(32 - count)

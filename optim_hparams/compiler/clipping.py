@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ..rules.rule import Coefficients, Group
 from ..rules.value import Value, maximum, minimum
-from .program import GRADIENT_SCALE, VALUE_LIMIT, step_number
+from .columns import GRADIENT_SCALE, VALUE_LIMIT
+from .program import spread, step_number
 
 SIGN = "gradient sign"
 
@@ -19,4 +20,4 @@ def clipped(grad: Value, clips_values: bool) -> Value:
     if not clips_values:
         return grad
     limit = step_number(VALUE_LIMIT)
-    return minimum(maximum(grad, Value("neg", (Value("spread", (limit,), per=grad.per),))), limit)
+    return minimum(maximum(grad, -spread(limit)), limit)

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..rules.reductions import MatrixCall
 from ..rules.rule import Rule
 from ..rules.value import Kind, Per, Value
+from .columns import FIRST_OWN
 
 GRAD, PARAM = "the gradient", "the parameter"  # as operand names, which no state can have
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 BLOCK = 64  # elements of 8-bit state that share a scale
-
-# Every tensor has a row of numbers in each step. These come first, and the rule's own follow.
-PROCEED, SEED, GRADIENT_SCALE, VALUE_LIMIT = range(4)
 
 Signature = tuple[tuple[str, bool | None], ...]  # each coefficient's name, with its setting if it is a switch
 
@@ -35,6 +34,7 @@ class Variant(NamedTuple):
     rounding: str = "nearest"
     clips_values: bool = False
     ndim: int | None = None  # None if the rule does not ask for it
+    is_cpu: bool | None = None  # likewise
     records: bool = False  # whether to measure the weights and the update too
 
     @property
@@ -73,22 +73,24 @@ class Sum(NamedTuple):
     instruction: int
     per: Per
     squared: bool  # a square may overflow fp32, so back ends square with care
+    into: Any  # a column of the ledger, or for a sum per row or column the name of some scratch
 
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """One walk over all elements, as straight-line code for one of them. It becomes one kernel."""
+    """One walk over all elements, as straight-line code for one of them. It becomes one kernel.
+
+    A pass `over` rows or columns takes the values that a parameter has for those as its elements. It sees them as one
+    matrix, which has a row for each of the parameter's matrices.
+    """
 
     real: torch.dtype
+    over: Per
     operands: tuple[Operand, ...]
     instructions: tuple[Instruction, ...]
     stores: dict[int, int]  # operand -> instruction; a value for a 16-bit operand is already rounded
     sums: tuple[Sum, ...]  # either all per tensor, or all per row or column
-    number_count: int  # the length of each tensor's row of numbers
-    # What must be at hand before it runs, and what it leaves behind:
-    extra_numbers: tuple[Value, ...]  # per tensor, appended to the host's numbers
-    inputs: dict[str, Value]  # operands that earlier stages give
-    results: tuple[Value, ...]  # one for each of `sums`
+    with_subnormals: Pass | None = None  # the same in fewer instructions, where subnormal numbers cost no extra time
 
     @functools.cached_property
     def is_tiled(self) -> bool:
@@ -100,16 +102,47 @@ class Pass:
         return any(operand.per != Per.ELEMENT for operand in self.operands)
 
     @functools.cached_property
+    def has_blocks(self) -> bool:
+        return any(operand.per_block for operand in self.operands)
+
+    @functools.cached_property
     def encodes_blocks(self) -> bool:
         return any(self.operands[operand].per_block for operand in self.stores)
+
+    @functools.cached_property
+    def reads_numbers(self) -> tuple[int, ...]:
+        """The columns of the ledger that its instructions read."""
+        return tuple(sorted({own.detail for own in self.instructions if own.op in ("number", "seed")}))
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """Arithmetic on the ledger, as straight-line code for one row. It writes no column that it reads."""
+
+    instructions: tuple[Instruction, ...]
+    stores: dict[int, int]  # column -> instruction
+    terms: tuple[Instruction, ...] = ()  # run on every row. The instruction `across` is the sum of one of them
+
+
+class Partial(NamedTuple):
+    """A sum that a stage has taken over this process's shards only."""
+
+    into: Any  # as for `Sum`
+    kept: Per
+    summed: Per  # what its terms had one number for
+
+
+class Call(NamedTuple):
+    spec: MatrixCall
+    stack: Operand  # a pass leaves the function's input there, and later ones find its result there
 
 
 class Stage(NamedTuple):
     """Work that needs only the results of earlier stages."""
 
-    passes: tuple[Pass, ...]
-    small_sums: tuple[Value, ...] = ()  # of values per row, column or matrix, which need no pass
-    calls: dict[str, Value] = {}  # noqa: RUF012  # matrix calls, under the operand in which a pass leaves their input
+    kernels: tuple[Tally | Pass, ...]
+    calls: tuple[Call, ...] = ()
+    partials: tuple[Partial, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,29 +152,43 @@ class Program:
     variant: Variant
     states: dict[str, StateLayout]
     stages: tuple[Stage, ...]
-    small_stores: dict[str, Value]  # the new values of states per row, column, matrix or tensor
-    host_numbers: dict[Value, int]  # what the host computes from coefficients, with its place in a row of numbers
-    recorded: tuple[Value, ...]  # if the variant records: the sums of squares of the weights and of their change
+    scratch: dict[str, Per]  # values per row, column or matrix that passes hand to each other
+    width: int  # how many of the ledger's columns it uses
+    host_numbers: tuple[Value, ...]  # what the host computes from coefficients, for the columns from `SIGN` on
+    shape_numbers: dict[int, Callable[[Sequence[int]], float]]  # by column, functions of a parameter's whole shape
+
+    @functools.cached_property
+    def kernels(self) -> list[Tally | Pass]:
+        return [kernel for stage in self.stages for kernel in stage.kernels]
 
     @functools.cached_property
     def passes(self) -> list[Pass]:
-        return [walk for stage in self.stages for walk in stage.passes]
+        return [kernel for kernel in self.kernels if isinstance(kernel, Pass)]
+
+    @functools.cached_property
+    def calls(self) -> list[Call]:
+        return [call for stage in self.stages for call in stage.calls]
 
     @functools.cached_property
     def is_stochastic(self) -> bool:
-        return any(instruction.op == "seed" for instruction in self.passes[-1].instructions)
+        return any(instruction.op == "seed" for walk in self.passes for instruction in walk.instructions)
 
     @functools.cached_property
-    def calls_matrices(self) -> bool:
-        return any(stage.calls for stage in self.stages)
+    def needs_whole_tensors(self) -> bool:
+        """Whether an element's update depends on the tensor's other elements."""
+        return any(stage.calls or stage.partials for stage in self.stages)
 
     @functools.cached_property
     def needs_matrix_order(self) -> bool:
         """Whether a kernel must know where each row begins, so that only contiguous tensors will do."""
-        return self.calls_matrices or any(walk.is_tiled or walk.reads_rows_or_columns for walk in self.passes)
+        return bool(self.calls or self.scratch) or any(walk.reads_rows_or_columns for walk in self.passes)
+
+    @functools.cached_property
+    def has_small_states(self) -> bool:
+        return any(layout.per != Per.ELEMENT for layout in self.states.values())
 
     def numbers(self, coefficients: Sequence[Sequence[float]]) -> np.ndarray:
-        """A row of numbers, in float64, for each row of coefficients."""
+        """The `host_numbers`, in float64, for each row of coefficients."""
         columns = np.fromiter(chain.from_iterable(coefficients), np.float64).reshape(len(coefficients), -1).T
 
         def evaluate(value: Value) -> Any:
@@ -151,16 +198,25 @@ class Program:
 
         table = np.empty((len(coefficients), len(self.host_numbers)))
         with np.errstate(all="ignore"):
-            for value, column in self.host_numbers.items():
+            for column, value in enumerate(self.host_numbers):
                 table[:, column] = evaluate(value)
         return table
+
+
+def columns_used(kernel: Tally | Pass) -> int:
+    """How wide a ledger must be for it."""
+    if isinstance(kernel, Tally):
+        used = [*kernel.stores, *(own.detail for own in (*kernel.instructions, *kernel.terms) if own.op == "number")]
+    else:
+        used = [*kernel.reads_numbers, *(summed.into for summed in kernel.sums if summed.per == Per.TENSOR)]
+    return max([FIRST_OWN - 1, *used]) + 1
 
 
 NUMPY_OPS: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "abs": np.abs,
     "sqrt": np.sqrt, "maximum": np.maximum, "minimum": np.minimum, "where": np.where,
     "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal, "ne": np.not_equal,
-    "sign": lambda x: np.where(x == x, np.sign(x), 0),
+    "truth": lambda x: x != 0, "sign": lambda x: np.where(x == x, np.sign(x), 0),
 }  # fmt: skip
 
 
@@ -168,6 +224,11 @@ def load(operand: Operand) -> Value:
     return Value("load", detail=operand, per=Per.ELEMENT)
 
 
+def spread(value: Value) -> Value:
+    """`value` for each of a pass's elements."""
+    return value if value.per == Per.ELEMENT else Value("spread", (value,), per=Per.ELEMENT)
+
+
 def step_number(column: int) -> Value:
-    """One of the numbers that the step itself fills in for each tensor, such as `GRADIENT_SCALE`."""
+    """One of the ledger's first columns, such as `GRADIENT_SCALE`."""
     return Value("number", detail=column, per=Per.TENSOR)

@@ -7,7 +7,7 @@ import math
 import torch
 
 from ..rules.value import Value, where
-from .bits import Bits, bits_of, noise
+from .bits import Bits, bits_of, choose_bits, noise
 
 COMPENSATION = "compensation"  # the state in which Kahan rounding keeps what the weight has lost
 
@@ -33,5 +33,5 @@ def remainder(exact: Value, rounded: Value) -> Value:
 
 
 def _drop_bits(x: Value, random: Bits, count: int) -> Value:
-    rounded = ((bits_of(x) + random) & -(2**count)).as_float()
-    return where(x != x, math.nan, rounded)  # the addition can carry a NaN's payload into its sign
+    raised = bits_of(x) + choose_bits(x != x, 0, random)  # the addition could carry a NaN's payload into its sign
+    return (raised & -(2**count)).as_float()

@@ -1,4 +1,4 @@
-"""Cutting a traced update into stages, and flattening each stage into passes.
+"""Cutting a traced update into stages, and each stage into passes.
 
 A stage ends where a sum or a matrix call is needed. A later stage computes again whatever it needs from the unchanged
 weights and state, so that no full-size temporary appears and nothing is written before the last stage.
@@ -7,66 +7,54 @@ weights and state, so that no full-size temporary appears and nothing is written
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from ..rules.reductions import total
 from ..rules.value import Per, UnsupportedOperationError, Value, as_float
-from . import storage
-from .program import GRAD, SEED, Instruction, Operand, Pass, Program, Stage, Sum, Variant, load
-from .trace import trace
+from . import rounding, storage
+from .columns import CHANGE_SQUARES, OVERFLOW_SCALE, SCALED_SQUARES, SIGN, SQUARES, WEIGHT_SQUARES
+from .flatten import make_pass, make_tally, seen_from
+from .program import GRAD, Call, Operand, Partial, Pass, Program, Stage, Tally, Variant, load, spread
+from .trace import Trace, trace
 
-# Squares of float64 gradients can overflow, so their sum is also taken at this scale.
-OVERFLOW_SCALE = 2.0**-600
+LAYERS, LAYERS_ADDED = "layers", "layers added"  # the operand and the result of `layer_sum_pass`
+
+_FINEST_FIRST = (Per.ELEMENT, Per.ROW, Per.COLUMN, Per.MATRIX, Per.TENSOR)
 
 
 @functools.cache
 def compile_program(variant: Variant) -> Program:
     traced = trace(variant)
-    if variant.ndim is not None and not traced.reads_ndim:  # so that tensors of all shapes share one program
-        return compile_program(variant._replace(ndim=None))
-
-    depths = _depths([*traced.stores.values(), *traced.small_stores.values()])
-    # In the order of PROCEED, SEED, GRADIENT_SCALE and VALUE_LIMIT.
-    first = [as_float(1.0), as_float(0.0), traced.gradient_sign, as_float(math.inf)]
-    host = {value: column for column, value in enumerate(dict.fromkeys([*first, *_host_values(depths)]))}
-    calls = [value for value in depths if value.op == "call"]
-
-    def flattened(stores: Mapping[Operand, Value], sums: Sequence[Value]) -> Pass:
-        return _Flattener(variant.real, host).finish(stores, sums)
-
-    stages = []
-    for depth in range(1, max(depths.values()) + 1):
-        sums = [value for value, own in depths.items() if own == depth and value.op == "sum"]
-        of_elements = [value for value in sums if value.args[0].per == Per.ELEMENT]
-        tiled = [value for value in of_elements if value.per != Per.TENSOR]
-        flat = [value for value in of_elements if value.per == Per.TENSOR]
-        called = {f"the input of call {n}": value for n, value in enumerate(calls) if depths[value] == depth}
-        stores = {Operand(name, variant.real): value.args[0] for name, value in called.items()}
-        passes = [flattened(*work) for work in (({}, tiled), (stores, flat)) if any(work)]
-        stages.append(Stage(tuple(passes), tuple(v for v in sums if v.args[0].per != Per.ELEMENT), called))
-    stages.append(Stage((flattened(traced.stores, traced.recorded),)))
-    return Program(variant, traced.states, tuple(stages), traced.small_stores, host, traced.recorded)
+    # So that tensors share a program if they differ only in what the rule does not ask about.
+    general = variant._replace(**dict.fromkeys({"ndim", "is_cpu"} - traced.asked))  # type: ignore[arg-type]
+    return _Cutter(variant, traced).program() if general == variant else compile_program(general)
 
 
 @functools.cache
 def gradient_norm_pass(dtype: torch.dtype) -> Pass:
     """Sum each gradient's squares, for the clipping norm."""
-    grad, is_double = load(Operand(GRAD, dtype)), dtype == torch.float64
-    scaled = Value("mul", (grad, Value("literal", detail=OVERFLOW_SCALE, per=Per.ELEMENT)))
-    sums = [total(x * x) for x in ((grad, scaled) if is_double else (grad,))]
-    return _Flattener(dtype if is_double else torch.float32, {}).finish({}, sums)
+    grad = load(Operand(GRAD, dtype))
+    if dtype != torch.float64:
+        return make_pass(torch.float32, Per.ELEMENT, {}, {total(grad * grad): SQUARES}, lambda value: None)
+    scaled = grad * OVERFLOW_SCALE
+    sums = {total(grad * grad): SQUARES, total(scaled * scaled): SCALED_SQUARES}
+    return make_pass(dtype, Per.ELEMENT, {}, sums, lambda value: None)
 
 
 @functools.cache
-def conversion(source: torch.dtype, target: torch.dtype) -> tuple[Pass, list[float]]:
-    """A pass that copies the state "source" into the state "target", and the row of numbers that it needs."""
+def layer_sum_pass(real: torch.dtype) -> Pass:
+    """Add up partial sums, of which each row holds one layer."""
+    sums = {total(load(Operand(LAYERS, real)), "column"): LAYERS_ADDED}
+    return make_pass(real, Per.ELEMENT, {}, sums, lambda value: None)
+
+
+@functools.cache
+def conversion(source: torch.dtype, target: torch.dtype) -> Pass:
+    """A pass that copies the state "source" into the state "target"."""
     stores = storage.written("target", target, storage.read("source", source), stream=None)
-    constants = [as_float(1.0), *_host_values(_depths(stores.values()))]
-    flattener = _Flattener(torch.float32, {value: column for column, value in enumerate(constants)})
-    return flattener.finish(stores, ()), [value.detail for value in constants]
+    return make_pass(torch.float32, Per.ELEMENT, stores, {}, lambda value: None)
 
 
 def _depths(outputs: Iterable[Value]) -> dict[Value, int]:
@@ -86,60 +74,118 @@ def _depths(outputs: Iterable[Value]) -> dict[Value, int]:
     return depths
 
 
-def _host_values(values: Iterable[Value]) -> list[Value]:
-    return [value for value in values if value.on_host]
+class _Cutter:
+    """Makes the stages in order, and finds a place for each value that one kernel hands to another."""
+
+    def __init__(self, variant: Variant, traced: Trace) -> None:
+        self._variant, self._traced, self._real = variant, traced, variant.real
+        self._depths = _depths([*traced.stores.values(), *traced.small_stores.values()])
+        on_host = (traced.gradient_sign, *(value for value in self._depths if value.on_host))
+        self._on_host = {value: column for column, value in enumerate(on_host, SIGN)}
+        self._columns: dict[Value, int] = {}  # of the other values per tensor
+        self._width = SIGN + len(on_host)
+        self._scratch: dict[str, Per] = {}
+        self._sums: dict[Value, str] = {}  # those that are not per tensor, each with its scratch
+        self._inputs: dict[Value, Operand] = {}
+        self._stacks: dict[Value, Operand] = {}
+        # Of the stage that is being made:
+        self._to_tally: dict[int, Value] = {}
+        self._passes: list[Pass] = []
+
+    def program(self) -> Program:
+        stages = (*map(self._early_stage, range(1, max(self._depths.values()) + 1)), self._last_stage())
+        shaped = {column: value.detail for value, column in self._columns.items() if value.op == "of_shape"}
+        return Program(
+            self._variant, self._traced.states, stages, self._scratch, self._width, tuple(self._on_host), shaped
+        )
+
+    def _early_stage(self, depth: int) -> Stage:
+        due = [value for value, own in self._depths.items() if own == depth]
+        sums = {value: self._place_for(value) for value in due if value.op == "sum"}
+        calls = {value: self._stack_for(value) for value in due if value.op == "call"}
+        inputs = {stack: self._rounded(value.args[0], stack.dtype) for value, stack in calls.items()}
+        for over in _FINEST_FIRST:
+            own = {value: into for value, into in sums.items() if value.args[0].per == over}
+            self._add_pass(over, {}, {value: into for value, into in own.items() if value.per != Per.TENSOR})
+            flat = {value: into for value, into in own.items() if value.per == Per.TENSOR}
+            self._add_pass(over, inputs if over == Per.ELEMENT else {}, flat)
+        partials = (Partial(into, value.per, value.args[0].per) for value, into in sums.items())
+        return Stage(
+            self._take_kernels(),
+            tuple(Call(value.detail, stack) for value, stack in calls.items()),
+            tuple(partial for partial in partials if partial.kept != partial.summed),
+        )
+
+    def _last_stage(self) -> Stage:
+        """A finer value may read a coarser state, so that is replaced later."""
+        traced = self._traced
+        self._add_pass(Per.ELEMENT, traced.stores, dict(zip(traced.recorded, (WEIGHT_SQUARES, CHANGE_SQUARES))))
+        for over in _FINEST_FIRST[1:]:
+            own = {name: new for name, new in traced.small_stores.items() if traced.states[name].per == over}
+            self._add_pass(over, {Operand(name, self._real): spread(new) for name, new in own.items()}, {})
+        return Stage(self._take_kernels())
+
+    def _add_pass(self, over: Per, stores: Mapping[Operand, Value], sums: Mapping[Value, int | str]) -> None:
+        if stores or sums:
+            walk = make_pass(self._real, over, stores, sums, functools.partial(self._source, over))
+            self._passes.append(walk)  # after those that make its inputs
+
+    def _take_kernels(self) -> tuple[Tally | Pass, ...]:
+        def source(value: Value) -> int | None:
+            return self._column_for(value) if _is_given(value) else self._on_host.get(value)
+
+        tally = [make_tally(self._to_tally, source)] if self._to_tally else []
+        kernels: tuple[Tally | Pass, ...] = (*tally, *self._passes)
+        self._to_tally, self._passes = {}, []
+        return kernels
+
+    def _source(self, over: Per, value: Value) -> Operand | int | None:
+        """Where a pass finds `value`, unless it computes it."""
+        if value.op == "call":
+            return self._stacks[value]
+        if value.per == Per.ELEMENT or value.on_host:
+            return self._on_host.get(value)
+        if value.per == Per.TENSOR and value.op != "small_state":
+            if value not in self._columns and not _is_given(value):
+                self._to_tally[self._column_for(value)] = value
+            return self._column_for(value)
+        if value.op in ("sum", "small_state") and not (over == Per.ELEMENT and value.per == Per.MATRIX):
+            name = value.detail if value.op == "small_state" else self._sums[value]
+            return Operand(name, self._real, seen_from(over, value.per))
+        return self._computed_once(value) if over == Per.ELEMENT else None
+
+    def _computed_once(self, value: Value) -> Operand:
+        """A value per row, column or matrix gets a pass of its own, so that each element need not compute it."""
+        if value not in self._inputs:
+            per = seen_from(Per.ELEMENT, value.per)
+            operand = self._inputs[value] = Operand(self._new_scratch(per), self._real, per)
+            self._add_pass(per, {operand._replace(per=Per.ELEMENT): spread(as_float(value))}, {})
+        return self._inputs[value]
+
+    def _new_scratch(self, per: Per) -> str:
+        name = f"scratch {len(self._scratch)}"
+        self._scratch[name] = per
+        return name
+
+    def _column_for(self, value: Value) -> int:
+        if value not in self._columns:
+            self._columns[value], self._width = self._width, self._width + 1
+        return self._columns[value]
+
+    def _place_for(self, result: Value) -> int | str:
+        if result.per == Per.TENSOR:
+            return self._column_for(result)
+        self._sums[result] = self._new_scratch(result.per)
+        return self._sums[result]
+
+    def _stack_for(self, call: Value) -> Operand:
+        self._stacks[call] = Operand(f"stack {len(self._stacks)}", call.detail.dtype or self._real)
+        return self._stacks[call]
+
+    def _rounded(self, value: Value, dtype: torch.dtype) -> Value:
+        return spread(value) if dtype == self._real else rounding.nearest(spread(value), dtype)
 
 
-class _Flattener:
-    """Numbers values in order of use. Equal ones are shared, and those that are not per element become inputs."""
-
-    def __init__(self, real: torch.dtype, host: Mapping[Value, int]) -> None:
-        self._real, self._host = real, host
-        self._instructions: dict[Instruction, int] = {}
-        self._operands: dict[Operand, int] = {}
-        self._extra_numbers: list[Value] = []
-        self._inputs: dict[str, Value] = {}
-        self._seen: dict[Value, int] = {}
-
-    def finish(self, stores: Mapping[Operand, Value], results: Sequence[Value]) -> Pass:
-        stored = {self._operand(operand): self._visit(value) for operand, value in stores.items()}
-        sums = tuple(map(self._sum, results))
-        return Pass(
-            self._real, tuple(self._operands), tuple(self._instructions), stored, sums,
-            len(self._host) + len(self._extra_numbers), tuple(self._extra_numbers), self._inputs, tuple(results),
-        )  # fmt: skip
-
-    def _sum(self, result: Value) -> Sum:
-        (x,) = result.args
-        squared = result.per == Per.TENSOR and x.op == "mul" and self._visit(x.args[0]) == self._visit(x.args[1])
-        return Sum(self._visit(x.args[0] if squared else x), result.per, squared)
-
-    def _add(self, instruction: Instruction) -> int:
-        return self._instructions.setdefault(instruction, len(self._instructions))
-
-    def _operand(self, operand: Operand) -> int:
-        return self._operands.setdefault(operand, len(self._operands))
-
-    def _visit(self, value: Value) -> int:
-        if value not in self._seen:
-            is_input = value.per != Per.ELEMENT or value.op == "call"
-            self._seen[value] = self._input(value) if is_input else self._computed(value)
-        return self._seen[value]
-
-    def _computed(self, value: Value) -> int:
-        detail = self._operand(value.detail) if value.op == "load" else SEED if value.op == "seed" else value.detail
-        return self._add(Instruction(value.op, tuple(map(self._visit, value.args)), detail, value.kind))
-
-    def _input(self, value: Value) -> int:
-        if value.per != Per.TENSOR:
-            name = f"input {len(self._inputs)}"
-            self._inputs[name] = value
-            per = Per.ROW if value.per == Per.MATRIX else value.per
-            instruction = Instruction("load", detail=self._operand(Operand(name, self._real, per)))
-        elif value.on_host or value.op == "number":
-            instruction = Instruction("number", detail=self._host[value] if value.on_host else value.detail)
-        else:
-            instruction = Instruction("number", detail=len(self._host) + len(self._extra_numbers))
-            self._extra_numbers.append(value)
-        number = self._add(instruction)
-        return self._add(Instruction("truth", (number,), kind="bool")) if value.kind == "bool" else number
+def _is_given(value: Value) -> bool:
+    """Whether a value per tensor reaches the ledger neither from coefficients nor through a tally."""
+    return value.op in ("sum", "of_shape")

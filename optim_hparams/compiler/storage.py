@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import torch
 
-from ..rules.value import Value
+from ..rules.value import Value, minimum
 from . import rounding
 from .bits import Bits, bits_of, choose_bits, dither
 from .program import Operand, load
@@ -51,7 +51,20 @@ def _non_finite_level(sign_bit: Bits) -> Bits:
     return sign_bit ^ 0xF8
 
 
+def _either(portable: Bits, with_subnormals: Bits) -> Bits:
+    """Two ways to the same bits. The second is shorter, but meets subnormal numbers, which are slow on some CPUs."""
+    return Bits("either", portable, with_subnormals)
+
+
+def _power_of_two(exponent: Bits) -> Value:
+    return ((exponent + 127) << 23).as_float()
+
+
 def _decode(code: Bits, scale: Bits) -> Value:
+    return _either(_decode_by_adding(code, scale), _decode_by_multiplying(code, scale)).as_float()
+
+
+def _decode_by_adding(code: Bits, scale: Bits) -> Bits:
     sign_bit, origin = (scale >> 1) & 0x80, (scale & 0xFF) << 23
     sign = code & sign_bit
     level = code ^ sign
@@ -59,32 +72,45 @@ def _decode(code: Bits, scale: Bits) -> Value:
     normal = shifted + origin
     # Within the lowest exponent, the second term is the smaller one, and reaches 0.
     size = normal.at_most(bits_of((normal.as_float() - origin.as_float()) * 2.0))
-    return (choose_bits(level < _non_finite_level(sign_bit), size, shifted | _INFINITY) | (sign << 24)).as_float()
+    return choose_bits(level < _non_finite_level(sign_bit), size, shifted | _INFINITY) | (sign << 24)
+
+
+def _decode_by_multiplying(code: Bits, scale: Bits) -> Bits:
+    """In fp32's lowest exponents, a code is its value over 2^base. That power needs two factors to fit."""
+    is_unsigned = scale < 256
+    tiny = (Bits("signed_byte", code) << _DROPPED) & choose_bits(is_unsigned, 0x0FF00000, 0x87F00000)
+    finite = tiny.as_float() * 2.0**120 * abs(_power_of_two(scale - 120))  # the flag has become a sign
+    is_finite = abs(tiny.as_float()) < choose_bits(is_unsigned, 0xF8 << _DROPPED, 0x78 << _DROPPED).as_float()
+    return choose_bits(is_finite, bits_of(finite), tiny | _INFINITY)
 
 
 def _encode(x: Value, random: Bits | int) -> tuple[Bits, Bits]:
-    negative, positive = _largest(x, sign=2**31), _largest(x, sign=0)
-    peak, is_signed = positive.at_least(negative), negative.at_most(1)
-    top = (peak + (2**_DROPPED - 1)) >> 23  # the peak's exponent if it is rounded up
+    # Adding 1 to the exponent takes inf and NaN out of the range of their sign, so that they spoil no scale.
+    raised = bits_of(x) + 2**23
+    negative = _either(Bits("block_max", raised + 2**31), Bits("block_max_unsigned", raised) + 2**31)
+    peak = Bits("block_max", raised).at_least(negative).at_least(2**23)
+    is_signed = choose_bits(negative < 2**23 + 1, 0, 1)
+    top = (peak + (2**_DROPPED - 1 - 2**23)) >> 23  # the peak's exponent if it is rounded up
     base = (top - 30 + (is_signed << 4)).at_least(1)
-    sign_bit, origin = is_signed << 7, base << 23
+    sign_bit = is_signed << 7
 
     x = Value("hold", (x,))  # while the block's maxima are found, a kernel keeps this and nothing else
-    size = _size(x)
+    level = _either(_level_by_subtracting(x, base, sign_bit, random), _level_by_multiplying(x, base, sign_bit, random))
+    # In a signed block, a negative value gets its sign. A comparison gives NaN none, whose own differs between
+    # processors. In any other, a positive value stays above 0, since a rule may divide by its root.
+    is_marked = (bits_of(x) ^ (is_signed << 31)).as_float() > 0
+    return choose_bits(is_marked, (level + sign_bit).at_least(1), level), base | (is_signed << 8)
+
+
+def _level_by_subtracting(x: Value, base: Bits, sign_bit: Bits, random: Bits | int) -> Bits:
+    size, origin, infinite = bits_of(x) & 0x7FFFFFFF, base << 23, _non_finite_level(sign_bit)
     normal = size.at_least(bits_of(size.as_float() * 0.5 + origin.as_float()))
-    level = (normal - origin + random) >> _DROPPED
-    # A rule may divide by the root of an unsigned state, so a value that is too small for its block stays above 0.
-    level = level.at_least(size.at_most(is_signed ^ 1))
-    level = level.at_most(choose_bits(x == x, _non_finite_level(sign_bit), _non_finite_level(sign_bit) + 1))
-    # A comparison gives NaN no sign. Its sign bit differs between processors.
-    return level | choose_bits(x < 0, sign_bit, 0), base | (is_signed << 8)
+    return ((normal - origin + random) >> _DROPPED).at_most(choose_bits(x == x, infinite, infinite + 1))
 
 
-def _largest(x: Value, sign: int) -> Bits:
-    """The size of the block's largest finite value that has this sign bit, or 0."""
-    # Adding 1 to the exponent turns inf and NaN negative or tiny, so that they do not spoil their neighbours' scale.
-    return Bits("block_max", bits_of(x) + (sign + 2**23)).at_least(2**23) - 2**23
-
-
-def _size(x: Value) -> Bits:
-    return bits_of(x) & 0x7FFFFFFF
+def _level_by_multiplying(x: Value, base: Bits, sign_bit: Bits, random: Bits | int) -> Bits:
+    """2^-base is split so that the two products round where `_level_by_subtracting` does."""
+    first, infinite = (base - 126).at_least(1), _non_finite_level(sign_bit) << _DROPPED
+    tiny = minimum(abs(x) * _power_of_two(first * -1) * _power_of_two(first - base), infinite.as_float())
+    tiny = Value("minimum_of_numbers", (tiny, (infinite + 2**_DROPPED).as_float()))  # which replaces NaN
+    return (bits_of(tiny) + random) >> _DROPPED

@@ -10,7 +10,7 @@ from ..rules.reductions import read_per, total
 from ..rules.rule import State
 from ..rules.value import Per, UnsupportedOperationError, Value, as_float
 from . import averaging, cautious, clipping, decay, rounding, storage
-from .program import GRAD, HALF_DTYPES, PARAM, Operand, StateLayout, Variant, load
+from .program import GRAD, HALF_DTYPES, PARAM, Operand, StateLayout, Variant, load, spread
 
 
 class Trace(NamedTuple):
@@ -19,7 +19,7 @@ class Trace(NamedTuple):
     small_stores: dict[str, Value]
     recorded: tuple[Value, ...]
     gradient_sign: Value
-    reads_ndim: bool
+    asked: set[str]  # what the rule asked about the parameter: `ndim`, `is_cpu`
 
 
 class _Weight(Value):
@@ -27,12 +27,17 @@ class _Weight(Value):
 
     def __init__(self, value: Value, variant: Variant) -> None:
         super().__init__(value.op, value.args, detail=value.detail, per=Per.ELEMENT)
-        self.dtype, self.ndim_was_read, self._ndim = variant.param_dtype, False, variant.ndim
+        self.dtype, self.asked, self._variant = variant.param_dtype, set[str](), variant
 
     @property
     def ndim(self) -> int | None:
-        self.ndim_was_read = True
-        return self._ndim
+        self.asked.add("ndim")
+        return self._variant.ndim
+
+    @property
+    def is_cpu(self) -> bool | None:
+        self.asked.add("is_cpu")
+        return self._variant.is_cpu
 
 
 class _States:
@@ -64,7 +69,11 @@ class _States:
 def _saved_value(name: str, layout: StateLayout) -> Value:
     if layout.per == Per.ELEMENT:
         return storage.read(name, layout.dtype)
-    return Value("own_shape" if layout.per is None else "small_state", detail=name, per=layout.per or Per.TENSOR)
+    if layout.per is None:
+        return Value("own_shape", detail=name, per=Per.TENSOR)
+    held = Value("small_state", detail=name, per=layout.per)
+    # Values per tensor are kept in the ledger. A sum, here of one number, is how a pass brings them there.
+    return Value("sum", (held,), per=Per.TENSOR) if layout.per == Per.TENSOR else held
 
 
 def state_layouts(variant: Variant) -> dict[str, StateLayout]:
@@ -78,10 +87,6 @@ def state_layouts(variant: Variant) -> dict[str, StateLayout]:
     layouts.setdefault(rounding.COMPENSATION, StateLayout(0.0, variant.state_dtype))
     layouts.setdefault(averaging.AVERAGE, averaging.layout(variant))
     return layouts
-
-
-def _per_element(value: Value) -> Value:
-    return value if value.per == Per.ELEMENT else Value("spread", (value,), per=Per.ELEMENT)
 
 
 def trace(variant: Variant) -> Trace:
@@ -126,10 +131,10 @@ def trace(variant: Variant) -> Trace:
     stores: dict[Operand, Value] = {}
     for name, layout in used.items():
         if layout.per == Per.ELEMENT:
-            stores |= storage.written(name, layout.dtype, _per_element(state._values[name]), streams[name])
+            stores |= storage.written(name, layout.dtype, spread(state._values[name]), streams[name])
     small = {name: state._values[name] for name, layout in used.items() if layout.per not in (None, Per.ELEMENT)}
     recorded = tuple(total(x * x) for x in (weight, kept - weight)) if variant.records else ()
-    return Trace(used, {**stores, param: new}, small, recorded, as_float(c[clipping.SIGN]), weight.ndim_was_read)
+    return Trace(used, {**stores, param: new}, small, recorded, as_float(c[clipping.SIGN]), weight.asked)
 
 
 def _new_weight(variant: Variant, weight: Value, grad: Value, state: _States, c: Mapping[str, Any]) -> Value:

@@ -92,8 +92,7 @@ class ClippingOptimizer(Optimizer):
         if norm is None:
             return None
         is_double = any(param.dtype == torch.float64 for group in self.param_groups for param in group["params"][:1])
-        norm = norm if isinstance(norm, Tensor) else torch.tensor(float(norm), dtype=torch.float64, device="cpu")
-        return norm.to(torch.float64 if is_double else torch.float32)
+        return norm.to(torch.float64 if is_double else torch.float32, copy=True)
 
     @property
     def skipped_steps(self) -> int:
@@ -149,7 +148,7 @@ class ClippingOptimizer(Optimizer):
 
     @contextmanager
     def stepping_in_backward(self) -> Iterator[None]:
-        """Update each parameter as soon as backward completes its gradient, and free that gradient.
+        """Update the parameters a few at a time, as backward completes their gradients, and free those.
 
         The block takes the place of `step()` and `zero_grad()`, and holds one call of `backward()`.
         """

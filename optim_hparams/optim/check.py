@@ -43,13 +43,16 @@ def check_backends(
     """
     devices = dict(available_kernels())
     errors = {}
+    # An iteration in 16 bits would magnify the last bits in which two right results differ.
+    arguments = {**getattr(optimizer_class, "_exact_arguments", {}), **arguments}
     for backend in devices if backends is None else backends:
         device = devices.get(backend, "cpu")
         actual, expected = (_train(optimizer_class, name, device, arguments) for name in (backend, "torch"))
         gaps = (actual - expected).abs() / expected.abs().clamp(min=1.0)
         errors[backend] = gaps.max().item()
         if not errors[backend] <= _TOLERANCE:
-            raise AssertionError(f"the {backend} kernel is {errors[backend]:.3g} away from the torch back end")
+            name = getattr(optimizer_class, "__name__", "the optimizer")
+            raise AssertionError(f"{name}'s {backend} kernel is {errors[backend]:.3g} away from the torch back end")
     return errors
 
 

@@ -78,6 +78,7 @@ class FusedOptimizer(ClippingOptimizer):
     _is_adaptive: ClassVar[bool] = True  # whether the step is not proportional to the gradient
     _needs_more_than_8_bits: ClassVar[Mapping[str, str]] = {}  # switches, each with the reason
     _upstream: ClassVar[Upstream] = Upstream()
+    _exact_arguments: ClassVar[Mapping[str, Any]] = {}  # with these, all of its arithmetic is in fp32
 
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Unpack[TorchOptions]) -> None:
         # A subclass may have a setting of its own under an add-on's name. It then keeps its own meaning.

@@ -1,25 +1,103 @@
-"""Stepping inside backward: a step for each parameter, as soon as its gradient is complete."""
+"""Stepping inside backward: gradients are collected as they are completed, and stepped a few megabytes at a time."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import sys
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import ConfigError
 from ..params.naming import describe_param
-from ..params.sharding import is_distributed, is_dtensor
+from ..params.sharding import is_distributed, is_dtensor, is_offloaded
 from ..step.gather import FusedPart
 from ..step.jobs import Groups, Part, Policy
+from ..step.signals import uninterrupted
 from ..step.stepper import Stepper
+
+# How much gradient may wait for its step. A fixed share of the model gives a fixed number of steps for any size.
+_BYTES_PER_PARAMETER, _LEAST_BYTES = 1 / 12, 2**22
+
+
+@dataclasses.dataclass
+class _Waiting:
+    """Backward may run on several streams, and a gradient is complete only for the one that brought it."""
+
+    stream: torch.cuda.Stream | None
+    grads: dict[tuple[int, int], Tensor] = dataclasses.field(default_factory=dict)
+    size: int = 0  # in bytes
+
+
+class _Collector:
+    """Takes gradients from their parameters, and steps them once there are enough."""
+
+    def __init__(self, stepper: Stepper, parts: Sequence[FusedPart], groups: Groups, policy: Policy) -> None:
+        self._stepper, self._parts, self._groups, self._policy = stepper, parts, groups, policy
+        # Each parameter under the number of its part and its position there.
+        self.params = {(n, position): own for n, part in enumerate(parts) for position, own in enumerate(part.params)}
+        trained = [param for param in self.params.values() if param.requires_grad]
+        # Whole sizes, so that all ranks step the same shards together.
+        self._limit = max(sum(map(Tensor.numel, trained)) * _BYTES_PER_PARAMETER, _LEAST_BYTES)
+        self._expected = len(trained)
+        self._waiting: list[_Waiting] = []
+        self.arrived: set[tuple[int, int]] = set()
+        self.stepped = 0
+        self.backends: list[tuple[str, int]] = []
+
+    def take(self, place: tuple[int, int], param: Tensor) -> None:
+        if place in self.arrived:
+            raise RuntimeError(
+                f"{describe_param(self._groups, param)} got a second gradient after it had stepped. Run earlier "
+                "micro-batches before the block, and use activation checkpointing with use_reentrant=False"
+            )
+        if (grad := param.grad) is None:
+            return
+        stream = torch.cuda.current_stream(param.device) if param.is_cuda else None
+        with self._stepper.lock:
+            self.arrived.add(place)
+            waiting = next((own for own in self._waiting if own.stream == stream), None)
+            if waiting is None:
+                self._waiting.append(waiting := _Waiting(stream))
+            waiting.grads[place], param.grad = grad, None
+            waiting.size += grad.numel() * grad.element_size()
+            if waiting.size >= self._limit or len(self.arrived) == self._expected:
+                self._step(waiting)
+
+    def step_the_rest(self) -> None:
+        """After backward, which makes the current stream wait for the others."""
+        for place, param in self.params.items():  # those that only an earlier micro-batch used
+            if param.grad is not None and place not in self.arrived:
+                self.take(place, param)
+        for waiting in self._waiting:
+            if waiting.grads:
+                self._step(waiting)
+
+    def give_back(self) -> None:
+        """Return the gradients that have not stepped."""
+        for place, grad in chain.from_iterable(own.grads.items() for own in self._waiting):
+            param = self.params[place]
+            param.grad = grad if param.grad is None else grad + param.grad
+
+    def _step(self, waiting: _Waiting) -> None:
+        by_part: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        for (number, position), grad in sorted(waiting.grads.items(), key=lambda item: item[0]):
+            by_part[number][position] = grad
+        parts = [dataclasses.replace(self._parts[number], only=grads) for number, grads in by_part.items()]
+        with uninterrupted():  # or Ctrl-C could come between the step and its count
+            self._stepper.step(parts, self._groups, self._policy)
+            self.stepped += len(waiting.grads)
+            self.backends += self._stepper.backends
+            waiting.grads, waiting.size = {}, 0
 
 
 @contextmanager
@@ -31,50 +109,45 @@ def stepping_in_backward(
     _check(get_parts(), get_policy(), groups)
     _call_step_hooks(optimizer, "pre")
     parts: Any = get_parts()  # only now, since a hook may have changed a setting
-    policy, used, stepped = get_policy(), list[tuple[str, int]](), set[int]()
-
+    collector = _Collector(stepper, parts, groups, get_policy())
     if stepper.record is not None:
         stepper.record.begin_step(groups)
-
-    def step(part: FusedPart, position: int, param: Tensor) -> None:
-        if id(param) in stepped:
-            raise RuntimeError(
-                f"{describe_param(groups, param)} got a second gradient after it had stepped. Run earlier "
-                "micro-batches before the block, and use activation checkpointing with use_reentrant=False"
-            )
-        stepper.step([dataclasses.replace(part, only=position)], groups, policy)
-        used.extend(stepper.backends)
-        stepped.add(id(param))
-        param.grad = None
-
-    members = [(part, position, param) for part in parts for position, param in enumerate(part.params)]
     try:
         with ExitStack() as hooks:
-            for part, position, param in members:
+            for place, param in collector.params.items():
                 if param.requires_grad:
-                    hook = functools.partial(step, part, position)
+                    hook = functools.partial(collector.take, place)
                     hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
             yield
-        for part, position, param in members:  # those that only an earlier micro-batch used
-            if param.grad is not None and id(param) not in stepped:
-                step(part, position, param)
-    except Exception as error:
-        if not stepped:
-            raise
-        raise RuntimeError(
-            f"stepping_in_backward() was cut short when {len(stepped)} of {len(members)} parameters had stepped, so "
-            f"the model is halfway through a step. The cause was {type(error).__name__}: {error}"
-        ) from error
+        collector.step_the_rest()
+    except BaseException as error:
+        collector.give_back()
+        _say_how_far(error, collector.stepped, len(collector.params))
+        raise
     finally:
-        stepper.backends, stepper.grad_norm = used, None
+        stepper.backends, stepper.measured = collector.backends, None
     optimizer._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers warn without it
     _call_step_hooks(optimizer, "post")
+
+
+def _say_how_far(error: BaseException, stepped: int, everyone: int) -> None:
+    progress = f"stepping_in_backward() was cut short when {stepped} of {everyone} parameters had stepped"
+    if 0 < stepped < everyone:
+        progress += ", so the model is halfway through a step"
+    if isinstance(error, KeyboardInterrupt):  # it must stay what it is, to stop the program
+        error.args = (*error.args, progress)
+    elif stepped and isinstance(error, Exception):
+        raise RuntimeError(f"{progress}. The cause was {type(error).__name__}: {error}") from error
+    elif stepped:  # SystemExit, whose arguments are its status
+        warnings.warn(progress, stacklevel=2)
 
 
 def _check(parts: Sequence[Part], policy: Policy, groups: Groups) -> None:
     """Refuse what needs all gradients before the first update."""
     if not all(isinstance(part, FusedPart) for part in parts):
-        raise ConfigError("another library's optimizer cannot step one parameter at a time. Use a fused one, or step()")
+        raise ConfigError(
+            "another library's optimizer cannot step a few parameters at a time. Use a fused one, or step()"
+        )
     if policy.clip == "norm":
         raise ConfigError(
             "the global norm is known only after backward, so it cannot clip inside it. Use per_param, value or "
@@ -89,11 +162,17 @@ def _check(parts: Sequence[Part], policy: Policy, groups: Groups) -> None:
             "wait for. Set nonfinite='propagate', or use step()",
             ["nonfinite"],
         )
-    if is_distributed() and dist.get_world_size() > 1:
-        for param in (param for part in parts for param in part.params if not is_dtensor(param)):
+    has_other_ranks = is_distributed() and dist.get_world_size() > 1
+    for param in chain.from_iterable(part.params for part in parts) if is_distributed() else ():
+        if has_other_ranks and not is_dtensor(param):
             raise ConfigError(
                 f"{describe_param(groups, param)} is not sharded, so inside backward it would step before DDP has "
                 "averaged its gradient over the ranks. Shard the model with FSDP2 (fully_shard), or use step()"
+            )
+        if is_offloaded(param) and torch.__version__ < "2.13":  # which waits for the copy if there is a hook
+            raise ConfigError(
+                f"FSDP2 has offloaded {describe_param(groups, param)} to the CPU, so inside backward it would step "
+                "while its gradient is still being copied there. Use step(), or torch 2.13 or later"
             )
 
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -24,12 +25,13 @@ from .._errors import ConfigError, brief, choose, under
 from .._numbers import BELOW_ONE, FINITE, NOT_NEGATIVE
 from ..checkpoint.fused import Upstream
 from ..compiler.decay import SCALED
-from ..rules import Rule, State, Value, on_matrices
+from ..rules import Rule, State, Value, maximum, norm
+from ..rules.reductions import MatrixCall, of_shape
 from ..rules.rule import Coefficients, Group
 from ..step.jobs import Part
 from .fused import FusedOptimizer
 from .options import TorchOptions
-from .orthogonalise import POLAR_EXPRESS, matrix_norms, orthogonalised
+from .orthogonalise import POLAR_EXPRESS, matrix_norms, orthogonalised, product_for
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -42,6 +44,7 @@ CHOICES = {
 }
 _NS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _EPS, _NORMUON_EPS = 1e-7, 1e-10
+_POLAR_MARGIN, _POLAR_EPS = 1.02, 1e-6
 
 
 def _as_matrices(group: Group, shape: Sequence[int]) -> tuple[int, int, int]:
@@ -63,52 +66,121 @@ def _row_var_shape(group: Group, shape: Sequence[int]) -> tuple[int, ...]:
     return count, rows if dim == -2 else rows * len(sizes), 1
 
 
+def _parts_of(group: Group, shape: Sequence[int]) -> list[tuple[int, int]]:
+    """The rows and columns of each part of one of a parameter's matrices."""
+    _, rows, columns = _as_matrices(group, shape)
+    sizes, dim = _split(group, rows, columns)
+    return [(size, columns) if dim == -2 else (rows, size) for size in sizes]
+
+
+def _original_scale(shape: Sequence[int]) -> float:
+    return math.sqrt(max(1, shape[0] / max(math.prod(shape[1:]), 1)))
+
+
+def _adamw_scale(shape: Sequence[int]) -> float:
+    return 0.2 * math.sqrt(max(shape[0], math.prod(shape[1:])))
+
+
+def _iteration_dtype(group: Group, x: Tensor) -> torch.dtype:
+    default = x.dtype if x.is_cpu else torch.float16
+    return {"auto": default, "bf16": torch.bfloat16, "fp32": torch.float32}[group["ns_dtype"]]
+
+
+def _iterated(x: Tensor, group: Group) -> Tensor:
+    """`x` is a stack of matrices whose norms are at most 1."""
+    polynomials = [group["ns_coefficients"]] * group["ns_steps"]
+    if group["iteration"] == "polar_express":
+        polynomials = list(POLAR_EXPRESS[: group["ns_steps"]])
+    return orthogonalised(x, polynomials, group["backend"])
+
+
+def _normalised(x: Tensor, group: Group) -> Tensor:
+    norms = matrix_norms(x)
+    return x.div_(
+        _POLAR_MARGIN * norms + _POLAR_EPS if group["iteration"] == "polar_express" else norms.clamp(min=group["eps"])
+    )
+
+
+def _in_16_bits(stack: Tensor, group: Group) -> Tensor:
+    """For parameters that are one matrix each. The passes scale the result, and have normalised an fp16 stack."""
+    if stack.numel() == 0:
+        return stack
+    for matrices in _pieces(stack.flatten(2)):
+        x = _iterated(matrices if stack.dtype == torch.float16 else _normalised(matrices, group), group)
+        if not x.is_set_to(matrices):
+            matrices.copy_(x)
+    return stack
+
+
+def _pieces(stack: Tensor) -> Sequence[Tensor]:
+    """On the CPU, batching gains nothing, and a parameter's bits would depend on what it is stacked with."""
+    return stack.split(1) if stack.is_cpu else [stack]
+
+
 def _orthogonal_updates(stack: Tensor, group: Group, row_var: Tensor | None = None) -> Tensor:
     if stack.numel() == 0:
         return stack
     _, rows, columns = _as_matrices(group, stack.shape[1:])
     sizes, dim = _split(group, rows, columns)
-    # On the CPU, batching gains nothing, and a parameter's bits would depend on what it is stacked with.
-    at_once = 1 if stack.is_cpu else len(stack)
-    for first in range(0, len(stack), at_once):
-        parts = stack[first : first + at_once].view(-1, rows, columns).split(sizes, dim)
-        own = None if row_var is None else row_var[first : first + at_once].flatten(0, 1)
-        variances = [None] * len(parts) if own is None else own.split([part.shape[1] for part in parts], 1)
+    for piece, own in zip(_pieces(stack), repeat(None) if row_var is None else _pieces(row_var)):
+        parts = piece.view(-1, rows, columns).split(sizes, dim)
+        variances = repeat(None) if own is None else own.flatten(0, 1).split([part.shape[1] for part in parts], 1)
         for part, variance in zip(parts, variances):
             part.copy_(_orthogonal_update(part, group, variance))
     return stack
 
 
 def _orthogonal_update(x: Tensor, group: Group, row_var: Tensor | None) -> Tensor:
-    real, (rows, columns) = x.dtype, x.shape[1:]
-    default = real if x.is_cpu else torch.bfloat16
-    x = x.to({"auto": default, "bf16": torch.bfloat16, "fp32": torch.float32}[group["ns_dtype"]])
-    norms = matrix_norms(x.to(real)).to(x.dtype)
-    if group["iteration"] == "polar_express":
-        x = orthogonalised(x.div_(1.02 * norms + 1e-6), POLAR_EXPRESS[: group["ns_steps"]]).to(real)
-    else:
-        polynomials = [group["ns_coefficients"]] * group["ns_steps"]
-        x = orthogonalised(x.div_(norms.clamp(min=group["eps"])), polynomials).to(real)
+    real, dtype, shape = x.dtype, _iteration_dtype(group, x), x.shape[1:]
+    # fp16 has too small a range for a matrix that is not normalised yet.
+    x = _normalised(x, group).to(dtype) if dtype == torch.float16 else _normalised(x.to(dtype), group)
+    x = _iterated(x, group).to(real)
     if row_var is not None:
-        row_var.lerp_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / columns, 1 - group["row_beta"])
+        row_var.lerp_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / shape[1], 1 - group["row_beta"])
         before = matrix_norms(x)
         x /= row_var.sqrt() + _NORMUON_EPS
         x *= before / (matrix_norms(x) + _NORMUON_EPS)
-    if group["adjust_lr_fn"] == "match_rms_adamw":
-        return x.mul_(0.2 * math.sqrt(max(rows, columns)))
-    return x.mul_(math.sqrt(rows / columns)) if rows > columns else x
+    scale = _adamw_scale(shape) if group["adjust_lr_fn"] == "match_rms_adamw" else _original_scale(shape)
+    return x if scale == 1 else x.mul_(scale)
+
+
+def _check_products(group: Group, shape: Sequence[int], device: torch.device) -> None:
+    if group["ns_dtype"] == "auto" and device.type != "cpu":
+        for rows, columns in _parts_of(group, shape):
+            product_for(group["backend"], rows, columns, device)
 
 
 def _coefficients(group: Group, step: int) -> Coefficients:
-    switches = {"nesterov": bool(group["nesterov"]), "normalises_rows": group["row_beta"] is not None}
-    return {"lr": group["lr"], "momentum": group["momentum"], **switches}
+    is_polar = group["iteration"] == "polar_express"
+    return {
+        "lr": group["lr"],
+        "momentum": group["momentum"],
+        "least_norm": 0.0 if is_polar else group["eps"],
+        "norm_factor": _POLAR_MARGIN if is_polar else 1.0,
+        "norm_offset": _POLAR_EPS if is_polar else 0.0,
+        "nesterov": bool(group["nesterov"]),
+        "normalises_rows": group["row_beta"] is not None,
+        "is_one_matrix": group["matrices"] != "stack" and not group["split"],
+        "in_bf16": group["ns_dtype"] == "bf16",
+        "in_fp32": group["ns_dtype"] == "fp32",
+        "matches_adamw": group["adjust_lr_fn"] == "match_rms_adamw",
+    }
 
 
-def _direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
+def _direction(param: Any, grad: Value, state: Any, c: Any) -> Value:
     x = state.momentum_buffer = c.momentum * state.momentum_buffer + (1 - c.momentum) * grad
     if c.nesterov:
         x = c.momentum * x + (1 - c.momentum) * grad
-    return c.lr * on_matrices(_orthogonal_updates, x, **{"row_var": state.row_var} if c.normalises_rows else {})
+    is_16_bits = c.in_bf16 or not (c.in_fp32 or param.is_cpu)
+    if c.normalises_rows or not c.is_one_matrix or not is_16_bits or param.dtype == torch.float64:
+        states = (("row_var", state.row_var.detail),) if c.normalises_rows else ()
+        return c.lr * MatrixCall(_orthogonal_updates, states, check=_check_products).on(x)
+
+    # In the usual case on a GPU, the passes do all but the iteration itself, and hand it the matrices in its dtype.
+    if not c.in_bf16:
+        x = x / maximum(c.norm_factor * norm(x) + c.norm_offset, c.least_norm)
+    call = MatrixCall(_in_16_bits, dtype=torch.bfloat16 if c.in_bf16 else torch.float16, check=_check_products)
+    return c.lr * (call.on(x) * of_shape(_adamw_scale if c.matches_adamw else _original_scale))
 
 
 _STATES: dict[str, float | State] = {"momentum_buffer": 0.0, "row_var": State(shape=_row_var_shape)}
@@ -128,7 +200,7 @@ class Muon(FusedOptimizer, _TorchMuon):
         eps: The least norm that a matrix is divided by.
         ns_steps: Steps of the iteration.
         adjust_lr_fn: How a matrix's shape scales lr: original (the default), or match_rms_adamw.
-        ns_dtype: The iteration's dtype: bf16, fp32, or auto, which is bf16 on a GPU and at least fp32 on the CPU.
+        ns_dtype: The iteration's dtype: bf16, fp32, or auto, which is fp16 on a GPU and at least fp32 on the CPU.
         iteration: newton_schulz, or polar_express, whose coefficients change at each step.
         row_beta: If set, the decay rate of NorMuon's average of each row's mean square, such as 0.95.
         matrices: For more than two dimensions: flatten (a convolution), or stack (experts, each on its own).
@@ -143,6 +215,7 @@ class Muon(FusedOptimizer, _TorchMuon):
         "row_beta": BELOW_ONE._replace(optional=True),
     }
     _upstream = Upstream(lacks_settings=("ns_dtype", "iteration", "row_beta", "matrices", "split"))
+    _exact_arguments: ClassVar = {"ns_dtype": "fp32"}
     _cuts = ""
 
     def __init__(
@@ -175,6 +248,9 @@ class Muon(FusedOptimizer, _TorchMuon):
         if cuts != self._cuts:
             self._binding, self._cuts = None, cuts
         return super()._parts()
+
+    def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        return {**super()._settings(group), "backend": self.backend}  # which also chooses the iteration's product
 
     @classmethod
     def _read(cls, group: Mapping[str, Any], add_ons: Sequence[str]) -> dict[str, Any]:

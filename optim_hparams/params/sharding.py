@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backends.batch import Numbers, beside, library_of
+from ..backends.ledger import to_device
 from ..backends.runner import LocalSum
 from ..rules.rule import Group
 from ..rules.value import Per
@@ -30,6 +30,11 @@ def is_dtensor(tensor: Any) -> bool:
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def is_offloaded(param: Any) -> bool:
+    """Whether its shard is kept away from the devices that compute with it, as by FSDP2's `CPUOffloadPolicy`."""
+    return is_dtensor(param) and param._local_tensor.device.type != param.device_mesh.device_type
 
 
 def is_fsdp1_shard(param: Tensor) -> bool:
@@ -76,12 +81,15 @@ def _from_shard(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequ
     return DTensor.from_local(shard, mesh, placements, run_check=False, shape=torch.Size(shape), stride=strides)
 
 
-def _all_reduce(message: Numbers, mesh: Any, dims: Iterable[int | None]) -> Numbers:
-    """The sum over those dimensions of `mesh`. None stands for the whole world."""
-    sent = (message if isinstance(message, Tensor) else torch.from_numpy(message)).to(mesh.device_type)
+def _all_reduce(message: Tensor, mesh: Any, dims: Iterable[int | None]) -> Tensor:
+    """The sum over those dimensions of `mesh`. None stands for the whole world.
+
+    If the message is on the host and the mesh on GPUs, this waits for the device.
+    """
+    sent = message.to(mesh.device_type)
     for dim in dims:
         dist.all_reduce(sent, group=None if dim is None else mesh.get_group(dim))
-    return beside(sent, message)
+    return sent.to(message.device)
 
 
 class Shards:
@@ -89,23 +97,25 @@ class Shards:
 
     def __init__(self) -> None:
         self._specs: list[Any] = []
-        self._shares: dict[Any, np.ndarray] = {}  # by mesh: for each slot 1 / replicas, or 0 if it is not on the mesh
+        self._shares: dict[Any, Tensor] = {}  # by mesh: for each slot 1 / replicas, or 0 if it is not on the mesh
 
-    def add_up(self, sums: Numbers, params: Sequence[Any]) -> Numbers:
-        if not is_distributed():
-            return sums
+    def add_up(self, sums: Tensor, params: Sequence[Any]) -> None:
+        """`sums` has two for each parameter, with or without a gradient, so that all ranks agree on the slots.
+
+        One more row at the end becomes NaN if any rank has a sum that is not finite. Where a row's second sum is not
+        0, it is the one that tells.
+        """
         specs = list(map(getattr, params, repeat("_spec"), repeat(None)))
         if len(specs) != len(self._specs) or not all(map(is_, specs, self._specs)):
-            self._specs, self._shares = specs, _shares_by_mesh(params)
-        xp = library_of(sums)
-        for mesh, host_shares in self._shares.items():
-            shares = beside(host_shares, sums)
-            message = xp.where(shares > 0, sums * shares, 0.0)
-            message[-1] = sums[:, 1].sum() * 0  # NaN if any sum here is not finite, even one that is not on this mesh
+            shares = {mesh: to_device(own, sums.device) for mesh, own in _shares_by_mesh(params).items()}
+            self._specs, self._shares = specs, shares
+        for mesh, share in self._shares.items():
+            is_on_mesh = share > 0
+            message = torch.where(is_on_mesh, sums * share, 0.0)
+            message[-1] = torch.where(sums[:, 1] != 0, sums[:, 1], sums[:, 0]).sum() * 0
             # A part of the world has a process group only along each of its dimensions.
             dims = [None] if mesh.size() == dist.get_world_size() else range(mesh.ndim)
-            sums = xp.where(shares > 0, _all_reduce(message, mesh, dims), sums)
-        return sums
+            sums.copy_(torch.where(is_on_mesh, _all_reduce(message, mesh, dims), sums))
 
 
 def _shares_by_mesh(params: Sequence[Any]) -> dict[Any, np.ndarray]:
@@ -116,15 +126,20 @@ def _shares_by_mesh(params: Sequence[Any]) -> dict[Any, np.ndarray]:
     return dict(shares)
 
 
-def complete_sums(jobs: Sequence[tuple[np.ndarray, Sequence[Any], list[LocalSum]]]) -> None:
-    """Add the other ranks' share to a stage's sums, from each job's slots, parameters and sums.
+class ShardedSums(NamedTuple):
+    """What a stage has summed over this process's shards of some parameters."""
 
-    It takes one message for each dimension of a mesh that cuts through a sum.
-    """
+    slots: np.ndarray
+    params: Sequence[Any]
+    sums: list[LocalSum]
+
+
+def complete_sums(stages: Iterable[ShardedSums]) -> None:
+    """Add the other ranks' share, in one message for each dimension of a mesh that cuts through a sum."""
     wanted = []
-    for slots, params, sums in jobs:
-        for number, (values, sizes, kept, summed) in enumerate(sums if is_dtensor(params[0]) else ()):
-            for slot, param, piece in zip(slots.tolist(), params, values.split(sizes.tolist())):
+    for slots, params, sums in stages:
+        for number, (pieces, kept, summed) in enumerate(sums):
+            for slot, param, piece in zip(slots.tolist(), params, pieces):
                 for mesh_dim, dim in enumerate(map(_dim_of, param.placements)):
                     if dim is not None and summed.varies_along(dim, param.ndim) > kept.varies_along(dim, param.ndim):
                         wanted.append(((slot, number, mesh_dim), param.device_mesh, piece))
@@ -132,7 +147,7 @@ def complete_sums(jobs: Sequence[tuple[np.ndarray, Sequence[Any], list[LocalSum]
     for (*_, mesh_dim), mesh, piece in sorted(wanted, key=lambda entry: entry[0]):  # one order on all ranks
         messages[mesh, mesh_dim].append(piece)
     for (mesh, mesh_dim), pieces in messages.items():
-        message = torch.cat([piece.to(mesh.device_type, torch.float64) for piece in pieces])
+        message = torch.cat([piece.to(mesh.device_type) for piece in pieces]).double()
         torch._foreach_copy_(pieces, _all_reduce(message, mesh, [mesh_dim]).split([len(piece) for piece in pieces]))
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.batch import Batch, reduced_shape, upload
+from ..backends.batch import as_one_row, reduced_shape
 from ..backends.choice import choose_backend
 from ..backends.memory import is_dense, is_plain, repeats_elements, same_order
 from ..compiler import storage
-from ..compiler.program import BLOCK, HALF_DTYPES, Program, StateLayout
+from ..compiler.program import BLOCK, HALF_DTYPES, Program, StateLayout, columns_used
 from ..compiler.stages import conversion
 from ..rules.rule import Group, Rule
 from ..rules.value import Per
@@ -75,7 +75,7 @@ def state_shape(layout: StateLayout, shape: torch.Size, group: Group) -> tuple[i
 
 def missing_state(program: Program, param: Tensor, state: Mapping[str, Any], group: Group) -> dict[str, Any]:
     """The entries that `state` needs before `program` can run on it. None marks an entry to remove."""
-    if param.is_complex() and (program.needs_matrix_order or program.small_stores):
+    if param.is_complex() and (program.needs_matrix_order or program.has_small_states):
         raise ValueError("it is complex, and a rule that works on rows or matrices takes only real parameters")
     new: dict[str, Any] = {}
     count, steps = state.get("step"), steps_in(state, program.variant.rule)
@@ -186,9 +186,9 @@ def _convert(source: list[Tensor], target: list[Tensor]) -> None:
     """Copy between floats and 8-bit codes with their scales. Both lie in memory in the same order."""
     if not has_values(source[0]):
         return
-    walk, constants = conversion(source[0].dtype, target[0].dtype)
+    walk = conversion(source[0].dtype, target[0].dtype)
     operands = (*storage.operands("source", source[0].dtype), *storage.operands("target", target[0].dtype))
-    device, tensors = source[0].device, {operand.name: [own] for operand, own in zip(operands, source + target)}
-    backend = choose_backend("auto", [walk], device, None if all(map(is_plain, source + target)) else "a subclass")
-    numbers = upload(np.array([constants]), device) if backend.keeps_numbers_on_device else np.array([constants])
-    backend.run(walk, Batch(device, dict(tensors), np.array([(1, 1, source[0].numel())]), {}), numbers)
+    tensors = {operand.name: [own] for operand, own in zip(operands, source + target)}
+    obstacle = None if all(map(is_plain, source + target)) else "a subclass"
+    backend = choose_backend("auto", [walk], source[0].device, obstacle)
+    backend.run_once(walk, tensors, as_one_row(source[:1]), np.ones((1, columns_used(walk))))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._errors import choose
@@ -13,7 +16,30 @@ from .value import Per, UnsupportedOperationError, Value, as_float, sqrt
 
 class MatrixCall(NamedTuple):
     function: Callable[..., Tensor]
-    states: tuple[tuple[str, str], ...]  # each keyword argument, with the name of the state that it gets
+    states: tuple[tuple[str, str], ...] = ()  # each keyword argument, with the name of the state that it gets
+    dtype: torch.dtype | None = None  # of the stack, if that is to have 16 bits
+    # Given the group, a parameter's shape and the device, it raises before the step what the function would during it.
+    check: Callable[[Mapping[str, Any], Sequence[int], torch.device], object] | None = None
+
+    def on(self, x: Value) -> Value:
+        return Value("call", (as_float(x),), detail=self, per=Per.ELEMENT)
+
+
+@functools.cache
+def of_shape(function: Callable[[Sequence[int]], float]) -> Value:
+    """A number that depends only on the parameter's shape, before any sharding."""
+    return Value("of_shape", detail=functools.cache(function), per=Per.TENSOR)
+
+
+@functools.cache
+def _count(before: Per, after: Per) -> Value:
+    """How many numbers go into each one of a sum."""
+
+    def count(shape: Sequence[int]) -> int:
+        dims = [dim for dim in range(len(shape)) if not after.varies_along(dim, len(shape))]
+        return max(math.prod(shape[dim] for dim in dims if before.varies_along(dim, len(shape))), 1)
+
+    return of_shape(count)
 
 
 def read_per(name: str) -> Per:
@@ -33,7 +59,7 @@ def total(x: Value, per: str = "tensor") -> Value:
 def mean(x: Value, per: str = "tensor") -> Value:
     """The mean of `x`: one for the whole `tensor`, or one per `row`, `column` or `matrix`."""
     summed = total(x, per)
-    return summed / Value("count", detail=x.per & ~summed.per, per=Per.TENSOR)
+    return summed / _count(x.per, summed.per)
 
 
 def norm(x: Value, per: str = "tensor") -> Value:
@@ -53,5 +79,4 @@ def on_matrices(function: Callable[..., Tensor], x: Value, **states: Value) -> V
     """
     if any(state.op != "own_shape" for state in states.values()):
         raise UnsupportedOperationError("on_matrices can pass on only states that were declared with a `shape`")
-    call = MatrixCall(function, tuple((keyword, state.detail) for keyword, state in states.items()))
-    return Value("call", (as_float(x),), detail=call, per=Per.ELEMENT)
+    return MatrixCall(function, tuple((keyword, state.detail) for keyword, state in states.items())).on(x)

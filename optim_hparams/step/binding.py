@@ -5,7 +5,6 @@ This is slow, and happens when a parameter first has a gradient. It happens agai
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,10 +27,15 @@ from ..params.sharding import FSDP1_HIDES_THE_WHOLE, is_dtensor, is_fsdp1_shard
 from ..params.state import missing_state, state_dtype_for, state_keys, steps_in
 from ..rules.rule import Group, Rule
 from .guards import make_guard
+from .numbers import Cohorts
+from .recent import Recent
 from .roster import COUNT_COLUMN, PARAM_COLUMN, Roster
 
 # By position: the entries that a parameter's state is to get once the step is applied. None removes an entry.
 NewState = dict[int, dict[str, Any]]
+
+# By position: each parameter's gradient, or None.
+Gradients = list[Any] | dict[int, Any]
 
 _UNBOUND = -1
 _SHARES_MEMORY = "it or its state shares memory with another tensor that the step writes"
@@ -49,11 +53,12 @@ class Method(NamedTuple):
     shape_problem: Callable[[Group, Sequence[int]], str | None]
 
     def program(self, param: Tensor, grad_dtype: torch.dtype, settings: Group, steps: float) -> Program:
-        dtype = local(param).dtype
+        weight = local(param)
+        dtype = weight.dtype
         signature = signature_of(all_coefficients(self.rule, settings, int(steps) + 1))
         dtypes = dtype, grad_dtype, state_dtype_for(self.state_dtype, param)
         rounding = self.rounding if dtype in HALF_DTYPES else "nearest"
-        return compile_program(Variant(self.rule, signature, *dtypes, rounding, ndim=param.ndim))
+        return compile_program(Variant(self.rule, signature, *dtypes, rounding, ndim=param.ndim, is_cpu=weight.is_cpu))
 
 
 @dataclass(frozen=True)
@@ -61,15 +66,23 @@ class Bucket:
     """What parameters have in common if one call of a back end can take them together."""
 
     program: Program
+    checked_for: Program  # the one that they were bound with, before any switch flipped
+    state_keys: tuple[str, ...]
     device: torch.device
     obstacle: str | None  # why no kernel can take them
     is_guarded: bool  # if not, they are bound anew at every step
     is_sharded: bool
     is_held: bool  # at lr_mult 0, a parameter gets its state and no update
 
-    @functools.cached_property
-    def state_keys(self) -> list[str]:
-        return state_keys(self.program.states)
+    def can_switch_to(self, program: Program) -> bool:
+        """Whether what was checked at binding is enough for `program` too."""
+        known = self.checked_for
+        return (
+            set(state_keys(program.states)) <= set(self.state_keys)
+            and (program.variant.ndim is None or known.variant.ndim is not None)
+            and (known.needs_matrix_order or not program.needs_matrix_order)
+            and (known.needs_whole_tensors or not program.needs_whole_tensors)
+        )
 
 
 class Binding:
@@ -83,33 +96,48 @@ class Binding:
         # The count and the parameter, then codes and scales for the rule's states, the compensation and the average.
         width = 2 + 2 * (len(method.rule.states) + 2)
         sizes = np.zeros(size, np.int64)
-        guards, counts, placements = np.empty((3, size), object)
-        shapes, whole_shapes = np.zeros((2, size, 3), np.int64)
+        guards, counts, placements, whole_shapes = np.empty((4, size), object)
+        shapes = np.zeros((size, 3), np.int64)
         addresses, self._bytes_written = np.zeros((2, size, width), np.int64)  # the bytes from each address on
         self.everyone = Roster(
             np.arange(size), params, numbers, guards, counts, placements, shapes, whole_shapes, sizes, addresses
         )
         self._buckets: dict[Bucket, int] = {}  # each with its number
         self._bucket_of = np.full(size, _UNBOUND)
-        self._rosters: dict[bytes, list[tuple[Bucket, Roster]]] = {}  # the last that were asked for
+        self._rosters: Recent[list[tuple[Bucket, Roster]]] = Recent()
 
-    def rosters(self, is_active: bytes) -> list[tuple[Bucket, Roster]]:
-        """Each bucket with those of its parameters that have a gradient, in an order that all ranks share."""
-        if is_active not in self._rosters:
-            bucket_of = np.where(np.frombuffer(is_active, bool), self._bucket_of, _UNBOUND)
-            members = {bucket: np.flatnonzero(bucket_of == number) for bucket, number in self._buckets.items()}
+    def rosters(self, active: np.ndarray) -> list[tuple[Bucket, Roster]]:
+        """Each bucket with its parameters at the `active` positions, in an order that all ranks share."""
+        bucket_of = self._bucket_of[active]
+
+        def make() -> list[tuple[Bucket, Roster]]:
+            members = {bucket: active[bucket_of == number] for bucket, number in self._buckets.items()}
             rosters = [(bucket, self.everyone.only(rows)) for bucket, rows in members.items() if len(rows)]
             for bucket, roster in rosters:
                 roster.addresses = roster.addresses[:, : PARAM_COLUMN + 1 + len(bucket.state_keys)]
-            self._rosters = {is_active: sorted(rosters, key=lambda pair: pair[1].positions[0])}
-        return self._rosters[is_active]
+            return sorted(rosters, key=lambda pair: pair[1].positions[0])
+
+        return self._rosters.get((active.tobytes(), bucket_of.tobytes()), make, len(active), len(self._bucket_of))
+
+    def switch(self, bucket: Bucket, roster: Roster, cohorts: Cohorts) -> list[int]:
+        """Give unchanged parameters the programs for their switches. The result is the positions that need no more."""
+        variant = bucket.program.variant._replace(ndim=roster.params[0].ndim, is_cpu=bucket.device.type == "cpu")
+        served: list[int] = []
+        for number, signature in enumerate(cohorts.signatures):
+            positions = roster.positions[cohorts.of_tensor == number]
+            with self.blaming(self.everyone.params[positions[0]]):
+                program = compile_program(variant._replace(signature=signature))
+            if bucket.can_switch_to(program):
+                self._place(positions, replace(bucket, program=program))
+                served += positions.tolist()
+        return served
 
     def bind(
-        self, stale: np.ndarray, active: np.ndarray, grads: list[Any], settings: Sequence[Group], state: Mapping
+        self, stale: np.ndarray, active: np.ndarray, grads: Gradients, settings: Sequence[Group], state: Mapping
     ) -> NewState:
         """Bind the `stale` positions, and put gradients that a back end can take into `grads`."""
         new_state, is_first, params = {}, not self._buckets, self.everyone.params
-        self._rosters = {}
+        self._rosters = Recent()
         try:
             for position in stale.tolist():
                 own_settings, own_state = settings[self.everyone.groups[position]], state.get(params[position], {})
@@ -124,7 +152,7 @@ class Binding:
             warnings.warn(message, stacklevel=2)
         return {position: entries for position, entries in new_state.items() if entries}
 
-    def _bind_one(self, position: int, grads: list[Any], settings: Group, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _bind_one(self, position: int, grads: Gradients, settings: Group, state: Mapping[str, Any]) -> dict[str, Any]:
         noted, method = self.everyone, self.method
         check_parameter(param := noted.params[position])
         if problem := method.shape_problem(settings, param.shape):
@@ -132,12 +160,13 @@ class Binding:
         weight, grad = local(param), conformed(grads[position], param)
         check_gradient(grad, weight, None if method.takes_sparse_gradients else method.owner)
         program = method.program(param, grad.dtype, settings, steps_in(state, method.rule))
-        if len(program.stages) > 1 and is_fsdp1_shard(param):
+        if program.needs_whole_tensors and is_fsdp1_shard(param):
             raise ValueError(f"{method.owner} needs norms of the whole tensor, but {FSDP1_HIDES_THE_WHOLE}")
 
         new = missing_state(program, param, state, settings)
         count = new["step"] if "step" in new else state["step"]
-        written = [weight, *(local(new.get(key, state.get(key))) for key in state_keys(program.states))]
+        keys = tuple(state_keys(program.states))
+        written = [weight, *(local(new.get(key, state.get(key))) for key in keys)]
         obstacle, is_held = kernel_obstacle(program, grad, written), settings.get("lr_mult") == 0
         is_guarded = obstacle is None and not param.is_complex()
 
@@ -145,15 +174,17 @@ class Binding:
         noted.guards[position] = make_guard([grad, *written]) if is_guarded else None
         noted.counts[position], noted.placements[position] = count, getattr(param, "placements", None)
         noted.shapes[position], noted.sizes[position] = matrix_shape(weight.shape), weight.numel()
-        noted.whole_shapes[position] = matrix_shape(param.shape if is_dtensor(param) else weight.shape)
+        noted.whole_shapes[position] = tuple(param.shape if is_dtensor(param) else weight.shape)
         noted.addresses[position, COUNT_COLUMN], self._bytes_written[position] = count.data_ptr(), 0
         for column, tensor in enumerate(() if obstacle else written, PARAM_COLUMN):
             noted.addresses[position, column] = tensor.data_ptr()
             self._bytes_written[position, column] = 0 if is_held else tensor.nbytes
-        self._place(position, Bucket(program, weight.device, obstacle, is_guarded, is_dtensor(param), is_held))
+        self._place(
+            position, Bucket(program, program, keys, weight.device, obstacle, is_guarded, is_dtensor(param), is_held)
+        )
         return new
 
-    def _place(self, position: int, bucket: Bucket) -> None:
+    def _place(self, position: int | np.ndarray, bucket: Bucket) -> None:
         self._bucket_of[position] = self._buckets.setdefault(bucket, len(self._buckets))
 
     def _set_apart_overlaps(self, active: np.ndarray) -> None:

@@ -22,5 +22,5 @@ class Counts:
     def read(self) -> np.ndarray:
         return np.asarray(self)[self._indices].astype(np.float64)
 
-    def add_one(self) -> None:
-        np.asarray(self)[self._indices] += 1
+    def add_one(self, which: list[int] | slice) -> None:
+        np.asarray(self)[self._indices[which]] += 1

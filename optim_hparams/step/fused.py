@@ -2,126 +2,155 @@
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.batch import Backend, Batch, Numbers, beside, library_of
-from ..backends.choice import TORCH
-from ..backends.runner import LocalSum, run_stages
-from ..compiler.program import GRAD, GRADIENT_SCALE, PARAM, PROCEED, VALUE_LIMIT, Program
+from ..backends.batch import AddressesOf, Backend, Batch, Launch, Tensors, as_index
+from ..backends.ledger import Ledger
+from ..backends.runner import Runner
+from ..compiler.columns import SEED, SIGN
+from ..compiler.program import GRAD, PARAM, Call, Program
+from ..compiler.stages import gradient_norm_pass
 from ..params.operands import conformed, has_values
-from ..params.sharding import call_on_whole_matrices
+from ..params.sharding import ShardedSums
 from .adaptive import clip_adaptively
 from .binding import Bucket, NewState
-from .jobs import Decision, Job, gradient_squares
-from .numbers import PendingNumbers
-from .roster import Roster
+from .jobs import Counted, Job, Policy
+from .numbers import Cohorts, seeds_for
+from .roster import PARAM_COLUMN, Roster
 
-_MOST_STACKED = 2  # of the largest matrices, on one rank at a time
+EVERY = slice(None)
 
 
-@dataclass(eq=False)
-class FusedJob(Job):
+class Gathered(NamedTuple):
+    """A roster with this step's local tensors, which have been checked."""
+
     bucket: Bucket
     roster: Roster
-    program: Program
-    backend: Backend
-    batch: Batch
-    numbers: PendingNumbers
-    settings: Sequence[dict[str, Any]]
-    state: dict[Tensor, dict[str, Any]]
+    tensors: Tensors
+    addresses: AddressesOf
+    cohorts: Cohorts
     new_state: NewState
 
-    def __post_init__(self) -> None:
-        self.params, self.counts = self.roster.param_list, self.roster.counts
-        self.backend_name, self.is_held = self.backend.name, self.bucket.is_held
-        self.runs_alone = self.program.calls_matrices
-        self._computes = not self.is_held and has_values(self.batch.tensors[PARAM][0])
-
     @property
-    def can_skip_on_device(self) -> bool:  # type: ignore[override]
-        """Only a count can be taken back afterwards, so a step that creates state waits for the decision."""
-        return self.backend.keeps_numbers_on_device and not self.new_state
+    def fits_its_program(self) -> bool:
+        """It does not once a switch has flipped."""
+        return self.cohorts.signatures.count(self.bucket.program.variant.signature) == len(self.cohorts.signatures)
 
-    def squares(self, of: str = GRAD) -> Numbers:
-        if not self._computes:
-            return np.zeros((len(self.slots), 2))
-        if of == GRAD:
-            return gradient_squares(self.backend, self.batch)
-        return gradient_squares(TORCH, self.batch.including({GRAD: self.batch.tensors[of]}))
 
-    def clip_adaptively(self, decision: Decision) -> None:
-        assert decision.is_clipped is not None
-        grads = [
-            conformed(clip_adaptively(param, param.grad, decision.policy), param) if is_clipped else grad
-            for param, grad, is_clipped in zip(self.params, self.batch.tensors[GRAD], decision.is_clipped[self.slots])
-        ]
-        self.batch = self.batch.including({GRAD: grads})
-        self.batch.addresses.pop(GRAD, None)
+@dataclass
+class Launches:
+    rows: np.ndarray | slice  # of the ledger
+    norm: Launch | None = None
+    update: Any = None  # what `FusedJob._prepare_update` gives, unless there is nothing to compute
 
-    def in_pieces(self) -> Sequence[Job]:
-        """A matrix call needs a full-size copy of its input, so it takes a few tensors of one shape at a time."""
-        if not (self.runs_alone and self._computes):
-            return [self]
-        alike = defaultdict(list)
-        for index, (param, group) in enumerate(zip(self.params, self.roster.groups.tolist())):
-            mesh, placements = getattr(param, "device_mesh", None), getattr(param, "placements", None)
-            alike[group, param.shape, mesh, placements].append(index)
-        room = _MOST_STACKED * max(param.numel() for param in self.params)
-        pieces = []
-        for (_, shape, mesh, _), indices in alike.items():
-            count = max(room // max(shape.numel(), 1), 1) * (1 if mesh is None else mesh.size())
-            pieces += [self._piece(indices[first : first + count]) for first in range(0, len(indices), count)]
-        return pieces
 
-    def _piece(self, indices: list[int]) -> FusedJob:
-        rows, others, skipped = self.numbers
-        numbers = PendingNumbers(rows[indices], None if others is None else others[indices], skipped)
-        piece = replace(self, roster=self.roster.only(indices), batch=self.batch.part(indices), numbers=numbers)
-        piece.slots = self.slots[indices]
-        return piece
+class FusedJob(Job):
+    def __init__(
+        self,
+        gathered: Gathered,
+        program: Program,
+        backend: Backend,
+        slots: np.ndarray,
+        settings: Sequence[dict[str, Any]],
+        state: dict[Tensor, dict[str, Any]],
+        given_grads: Mapping[int, Tensor] | None,
+    ) -> None:
+        self._bucket, self._roster, self._tensors, self._addresses, self._cohorts, self._new_state = gathered
+        self._program, self._settings, self._state, self._given_grads = program, settings, state, given_grads
+        self._computes = not self._bucket.is_held and has_values(self._tensors[PARAM][0])
+        self.backend, self.backend_name, self.device = backend, backend.name, self._bucket.device
+        self.params, self.width, self.creates_state = self._roster.param_list, program.width, bool(self._new_state)
+        self.slots = slots[:0] if self._bucket.is_held else slots  # held ones count in no norm
+        self.key = self._roster.serial, program, backend, slots[0]
 
-    def run(self, decision: Decision) -> Generator[list[LocalSum], None, None]:
+    def prepare(self, ledger: Ledger, policy: Policy) -> Launches:
+        launches = Launches(as_index(self.slots))
         if self._computes:
+            bucket, roster = self._bucket, self._roster
+            addresses = dict(zip((PARAM, *bucket.state_keys), roster.addresses.T[PARAM_COLUMN:]))
+            batch = Batch(bucket.device, roster.shapes, self.slots, addresses, bucket.obstacle is not None)
+            if policy.measures:
+                launches.norm = self.backend.prepare(
+                    gradient_norm_pass(self._program.variant.grad_dtype), batch, ledger
+                )
+            launches.update = self._prepare_update(batch, ledger)
+        return launches
+
+    def _prepare_update(self, batch: Batch, ledger: Ledger) -> Any:
+        return Runner(self._program, self.backend, batch, self._roster.whole_shapes.tolist(), ledger)
+
+    def fill(self, prepared: Launches, ledger: Ledger, policy: Policy, borrowed: Mapping[torch.device, Tensor]) -> None:
+        self._launches, self._ledger, self._policy, self._measured = prepared, ledger, policy, self._tensors
+        if not self._computes:
+            return
+        numbers = self._program.numbers(self._cohorts.coefficients)
+        per_tensor = numbers if len(numbers) == 1 else numbers[self._cohorts.of_tensor]
+        ledger.numbers[prepared.rows, SIGN : SIGN + numbers.shape[1]] = per_tensor
+        if self._program.is_stochastic:
+            ledger.numbers[prepared.rows, SEED] = seeds_for(self._roster, self._settings, self._cohorts.counts)
+        if prepared.norm is not None:
+            prepared.norm.locate(self._addresses)
+        if policy.clip == "adaptive":  # the one kind that is not fused, so the update reads clipped copies
+            self._tensors = {**self._tensors, GRAD: self._clipped_adaptively(policy)}
+            self._addresses = AddressesOf(self._tensors)
+        self._locate_update(borrowed)
+
+    def _locate_update(self, borrowed: Mapping[torch.device, Tensor]) -> None:
+        self._launches.update.locate(self._addresses)
+
+    def _clipped_adaptively(self, policy: Policy) -> list[Tensor]:
+        grads = list(self._tensors[GRAD])
+        for index, (position, param) in enumerate(zip(self._roster.position_list, self.params)):
+            if id(param) not in policy.excluded:
+                whole = param.grad if self._given_grads is None else self._given_grads[position]
+                grads[index] = conformed(clip_adaptively(param, whole, policy), param)
+        return grads
+
+    def measure(self) -> None:
+        if self._launches.norm is not None:
+            self._launches.norm.run(self._measured)
+
+    def runs(self) -> Sequence[Iterator[ShardedSums | None]]:
+        return [self._run(self._launches.update, EVERY, self.params, self._tensors)]
+
+    def _run(
+        self,
+        runner: Runner | None,
+        which: list[int] | slice,
+        params: Sequence[Tensor],
+        tensors: Tensors,
+        call: Callable[[Call], None] = lambda call: None,
+    ) -> Iterator[ShardedSums | None]:
+        """`which` says where the `params` stand among the job's."""
+        if runner is not None:
             # Kernels write through addresses, which autograd cannot see.
-            torch.autograd.graph.increment_version(self.params)
-            if self.bucket.is_sharded:
-                torch.autograd.graph.increment_version(self.batch.tensors[PARAM])
-            group = self.settings[self.roster.groups[0]]
-            call = functools.partial(call_on_whole_matrices, self.params[0], group)
-            whole_shapes = self.roster.whole_shapes
-            sums = yield from run_stages(
-                self.program, self.backend, self.batch, self._numbers(decision), whole_shapes, call
-            )
-            self.recorded = library_of(sums[0]).stack(sums, 1) if sums else None
-        if self.new_state:
-            self._store_new_state()
-        if not self.is_held:
-            self.roster.step_counts.add_one()
+            torch.autograd.graph.increment_version(params)
+            if self._bucket.is_sharded:
+                torch.autograd.graph.increment_version(tensors[PARAM])
+            for stage in runner.run(tensors, call):
+                is_shared = self._bucket.is_sharded and self._program.stages[stage].partials
+                yield ShardedSums(self.slots[which], params, runner.local_sums(stage)) if is_shared else None
+        if self._new_state:
+            self._store_new_state(self._roster.positions[which].tolist(), params)
+        if not self._bucket.is_held:
+            self._roster.step_counts.add_one(which)
 
-    def _store_new_state(self) -> None:
-        for position, param in zip(self.roster.position_list, self.params):
-            for key, value in self.new_state.get(position, {}).items():
+    def _store_new_state(self, positions: list[int], params: Sequence[Tensor]) -> None:
+        for position, param in zip(positions, params):
+            for key, value in self._new_state.get(position, {}).items():
                 if value is None:
-                    self.state[param].pop(key, None)
+                    self._state[param].pop(key, None)
                 else:
-                    self.state[param][key] = value
+                    self._state[param][key] = value
 
-    def _numbers(self, decision: Decision) -> Numbers:
-        numbers = self.numbers.placed(self.batch.device if self.backend.keeps_numbers_on_device else None)
-        if decision.factors is not None:
-            numbers[:, GRADIENT_SCALE] *= beside(decision.factors[beside(self.slots, decision.factors)], numbers)
-        if decision.policy.clip == "value":
-            assert decision.is_clipped is not None
-            limits = np.where(decision.is_clipped[self.slots], decision.policy.threshold, np.inf)
-            numbers[:, VALUE_LIMIT] = beside(limits, numbers)
-        if decision.proceed is not True:
-            numbers[:, PROCEED] = beside(decision.proceed, numbers)
-        return numbers
+    def local_weights(self) -> Sequence[Tensor]:
+        return self._tensors[PARAM][: len(self.slots)]
+
+    def counts(self) -> Counted | None:
+        return None if self._bucket.is_held else Counted(self._roster.counts, self._cohorts.counts)

@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..backends.batch import Batch
+from ..backends.batch import AddressesOf
 from ..backends.choice import choose_backend
-from ..compiler.program import GRAD, PARAM
+from ..compiler.decision import decision
+from ..compiler.program import GRAD, PARAM, Pass, Tally
 from ..compiler.stages import compile_program, gradient_norm_pass
 from ..params.operands import local
-from .binding import Binding, Bucket, NewState
-from .fused import FusedJob
-from .jobs import Doubt, Policy
-from .numbers import numbers_for
-from .roster import PARAM_COLUMN, Roster
+from .binding import Binding, Bucket, Gradients, NewState
+from .fused import FusedJob, Gathered
+from .jobs import Policy
+from .numbers import cohorts_of
+from .roster import Roster
+from .stacks import MatrixJob
 
 _NO_STATE: dict[str, Any] = {}
 
@@ -29,65 +31,68 @@ class FusedPart:
     binding: Binding
     settings: list[dict[str, Any]]  # each group's, checked
     state: dict[Tensor, dict[str, Any]]
-    only: int | None = None  # the position of the one parameter to step, inside backward
+    only: dict[int, Tensor] | None = None  # inside backward: the gradients to step, by position and in that order
 
     @property
     def params(self) -> list[Tensor]:
-        return self.binding.everyone.param_list
+        everyone = self.binding.everyone.param_list
+        return everyone if self.only is None else [everyone[position] for position in self.only]
 
-    def gather(self, policy: Policy, doubt: Doubt | None, first_slot: int) -> list[FusedJob]:
+    def gather(self, policy: Policy, first_slot: int) -> list[FusedJob]:
+        grads: Gradients
         if self.only is None:
             grads = list(map(attrgetter("grad"), self.params))
+            active = np.frombuffer(bytes(map(is_not, grads, repeat(None))), bool).nonzero()[0]
         else:
-            grads = [None] * len(self.params)
-            grads[self.only] = self.params[self.only].grad
-        is_active = bytes(map(is_not, grads, repeat(None)))
+            grads, active = dict(self.only), np.fromiter(self.only, np.int64)
+
+        found = [self._unchanged(*pair, grads) for pair in self.binding.rosters(active) if pair[0].is_guarded]
+        unchanged = [own for own in found if own is not None]
+        if sum(len(own.roster.positions) for own in unchanged if own.fits_its_program) < len(active):
+            unchanged = self._after_binding(unchanged, active, grads)
 
         jobs = []
-        for bucket, roster in self.binding.rosters(is_active):
-            if bucket.is_guarded and (unchanged := self._unchanged(bucket, roster, grads)):
-                jobs += self._job(bucket, *unchanged, {}, policy, doubt)
-        if sum(len(job.params) for job in jobs) < is_active.count(True):
-            jobs = self._after_binding(jobs, is_active, grads, policy, doubt)
-        for job in jobs:
-            measured = job.roster.positions[:0] if job.is_held else job.roster.positions  # held ones count in no norm
-            job.slots = measured + first_slot
-        return [job for job in jobs if job.new_state or not job.is_held]
-
-    def _unchanged(self, bucket: Bucket, roster: Roster, grads: list[Any]) -> tuple[Roster, Batch] | None:
-        """Those of the roster, if any, whose tensors have the layouts and addresses that they were bound with."""
-        tensors, counts = self._columns(bucket, roster, grads, {})
-        is_same: Any = True
-        if bucket.is_sharded:
-            is_same = roster.are_placed_alike(tensors[GRAD])
-            tensors = {name: list(map(getattr, own, repeat("_local_tensor"), own)) for name, own in tensors.items()}
-        own_grads, *written = columns = list(tensors.values())
-        is_same &= roster.have_same_layouts(counts, columns)
-        if is_same.all():  # only now are they known to be tensors
-            grad_addresses, is_same = roster.locate(own_grads)
-            is_same &= roster.have_same_addresses([counts, *written])
-            if is_same.all():
-                return roster, _batch(bucket, roster, tensors, {GRAD: grad_addresses})
-        return self._unchanged(bucket, roster.only(is_same), grads) if is_same.any() else None
-
-    def _after_binding(
-        self, ready: list[FusedJob], is_active: bytes, grads: list[Any], policy: Policy, doubt: Doubt | None
-    ) -> list[FusedJob]:
-        """Bind the parameters that have no job in `ready`, and make all jobs anew, since buckets may have changed."""
-        active = np.flatnonzero(np.frombuffer(is_active, bool))
-        stale = np.setdiff1d(active, [position for job in ready for position in job.roster.position_list])
-        new_state = self.binding.bind(stale, active, grads, self.settings, self.state)
-        jobs = []
-        for bucket, roster in self.binding.rosters(is_active):
-            tensors, _ = self._columns(bucket, roster, grads, new_state)
-            batch = _batch(bucket, roster, {name: list(map(local, own)) for name, own in tensors.items()}, {})
-            jobs += self._job(bucket, roster, batch, new_state, policy, doubt)
-        if sum(len(job.params) for job in jobs) < len(active):
-            raise RuntimeError(f"rule {self.binding.method.rule.name!r} gave different switches for one group and step")
+        for own in unchanged:
+            slots = own.roster.positions if self.only is None else active.searchsorted(own.roster.positions)
+            if own.new_state or not own.bucket.is_held:
+                jobs.append(self._job(own, slots + first_slot, policy))
         return jobs
 
+    def _unchanged(self, bucket: Bucket, roster: Roster, grads: Gradients) -> Gathered | None:
+        """Those of the roster, if any, whose tensors have the layouts and addresses that they were bound with."""
+        tensors, counts = self._columns(bucket, roster, grads, {})
+        is_placed: Any = True
+        if bucket.is_sharded:
+            is_placed = roster.are_placed_alike(tensors[GRAD])
+            tensors = {name: list(map(getattr, own, repeat("_local_tensor"), own)) for name, own in tensors.items()}
+        own_grads, *written = tensors.values()
+        addresses = AddressesOf(tensors)
+        is_same, addresses[GRAD] = roster.confirm(counts, own_grads, written)
+        is_same &= is_placed
+        if is_same.all():
+            return self._gathered(bucket, roster, tensors, addresses, {})
+        return self._unchanged(bucket, roster.only(is_same), grads) if is_same.any() else None
+
+    def _after_binding(self, unchanged: list[Gathered], active: np.ndarray, grads: Gradients) -> list[Gathered]:
+        """Follow flipped switches and bind what else has changed. Then gather anew, since buckets may differ."""
+        served = [
+            position for own in unchanged for position in self.binding.switch(own.bucket, own.roster, own.cohorts)
+        ]
+        stale = np.setdiff1d(active, served)
+        new_state = self.binding.bind(stale, active, grads, self.settings, self.state) if len(stale) else {}
+        gathered = []
+        for bucket, roster in self.binding.rosters(active):
+            columns, _ = self._columns(bucket, roster, grads, new_state)
+            tensors = {name: list(map(local, own)) for name, own in columns.items()}
+            own = self._gathered(bucket, roster, tensors, AddressesOf(tensors), new_state)
+            if own is None or not own.fits_its_program:
+                name = self.binding.method.rule.name
+                raise RuntimeError(f"rule {name!r} gave different switches for one group and step")
+            gathered.append(own)
+        return gathered
+
     def _columns(
-        self, bucket: Bucket, roster: Roster, grads: list[Any], new_state: NewState
+        self, bucket: Bucket, roster: Roster, grads: Gradients, new_state: NewState
     ) -> tuple[dict[str, list[Any]], list[Any]]:
         """Under each operand's name, what every parameter now has there. And their step counts."""
         states: list[Any] = list(map(self.state.get, roster.param_list, repeat(_NO_STATE)))
@@ -97,23 +102,24 @@ class FusedPart:
         tensors |= {name: list(map(dict.get, states, repeat(name))) for name in bucket.state_keys}
         return tensors, list(map(dict.get, states, repeat("step")))
 
-    def _job(
-        self, bucket: Bucket, roster: Roster, batch: Batch, new_state: NewState, policy: Policy, doubt: Doubt | None
-    ) -> list[FusedJob]:
-        """No job if a switch has flipped or a step count is no longer valid, so that the roster must be bound again."""
-        program = bucket.program
+    def _gathered(
+        self, bucket: Bucket, roster: Roster, tensors: dict[str, Any], addresses: AddressesOf, new_state: NewState
+    ) -> Gathered | None:
+        cohorts = cohorts_of(self.binding.method.rule, roster, self.settings)
+        return None if cohorts is None else Gathered(bucket, roster, tensors, addresses, cohorts, new_state)
+
+    def _job(self, gathered: Gathered, slots: np.ndarray, policy: Policy) -> FusedJob:
+        bucket, program = gathered.bucket, gathered.bucket.program
         if policy.clip == "value" or policy.records:
             variant = program.variant._replace(clips_values=policy.clip == "value", records=policy.records)
             program = compile_program(variant)
-        if (numbers := numbers_for(program, roster, self.settings, doubt)) is None:
-            return []
-        passes = [*program.passes, *([gradient_norm_pass(program.variant.grad_dtype)] if policy.measures else [])]
+        kernels: list[Pass | Tally] = [*program.kernels]
+        if policy.measures:
+            kernels.append(gradient_norm_pass(program.variant.grad_dtype))
+        if policy.decides:
+            kernels.append(decision(policy.clip, policy.nonfinite))
         requested = "torch" if bucket.is_held else self.binding.method.backend
-        with self.binding.blaming(roster.params[0]):
-            backend = choose_backend(requested, passes, bucket.device, bucket.obstacle)
-        return [FusedJob(bucket, roster, program, backend, batch, numbers, self.settings, self.state, new_state)]
-
-
-def _batch(bucket: Bucket, roster: Roster, tensors: dict[str, Any], addresses: dict[str, np.ndarray]) -> Batch:
-    addresses.update(zip((PARAM, *bucket.state_keys), roster.addresses.T[PARAM_COLUMN:]))
-    return Batch(bucket.device, tensors, roster.shapes, addresses, bucket.obstacle is not None)
+        with self.binding.blaming(gathered.roster.params[0]):
+            backend = choose_backend(requested, kernels, bucket.device, bucket.obstacle)
+        kind = MatrixJob if program.calls else FusedJob
+        return kind(gathered, program, backend, slots, self.settings, self.state, self.only)

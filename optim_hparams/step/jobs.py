@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..backends.batch import Backend, Batch, Numbers, library_of
-from ..backends.runner import LocalSum
-from ..compiler.program import GRAD
-from ..compiler.stages import OVERFLOW_SCALE, gradient_norm_pass
+from ..backends.batch import Backend
+from ..backends.ledger import Ledger
+from ..compiler.columns import FIRST_OWN
+from ..params.sharding import ShardedSums
 
 Groups = Sequence[dict[str, Any]]
 
@@ -33,58 +34,73 @@ class Policy(NamedTuple):
     spike_window: int = 0
 
     @property
+    def may_skip(self) -> bool:
+        return self.nonfinite != "propagate" or self.spike_sigma is not None or self.found_inf is not None
+
+    @property
     def measures(self) -> bool:
-        decides = self.clip is not None or self.nonfinite != "propagate" or self.spike_sigma is not None
-        return decides or self.records or self.reports_norm
+        """Whether it needs the gradients' norms."""
+        watches = self.nonfinite != "propagate" or self.spike_sigma is not None
+        return self.clip is not None or watches or self.records or self.reports_norm
 
-
-class Decision(NamedTuple):
-    """The outcome of measuring. Arrays have one slot for each of the optimizer's parameters."""
-
-    policy: Policy
-    proceed: bool | Tensor = True  # a tensor while only the device knows
-    factors: Numbers | None = None  # what each gradient is multiplied by
-    is_clipped: np.ndarray | None = None
-    grad_norm: Numbers | None = None
-    findings: Numbers | None = None  # for the host: see `measure.Findings`
-    norms: Numbers | None = None  # of each gradient
-    spike_limit: float = np.inf
-
-
-class Doubt(NamedTuple):
-    """The previous step was counted, but the device may yet turn out to have skipped it."""
-
-    skipped: Tensor
-    counted: set[int]  # the ids of the step counts that were raised
-    resolve: Callable[[], None]  # waits for the device, and corrects the counts
+    @property
+    def decides(self) -> bool:
+        return self.measures or self.loss_scale is not None or self.found_inf is not None
 
 
 class Job(ABC):
-    """Parameters that are measured and updated together. They have been checked."""
+    """Parameters that are measured and updated together in one step. They have been checked.
 
+    Attributes:
+        key: Equal for jobs that can use what the other has prepared.
+        slots: Their places among all of the step's parameters, which are their rows in the ledger.
+        width: How many of the ledger's columns it needs.
+        runs_alone: Whether each of its runs must finish before another begins.
+    """
+
+    backend: Backend
     backend_name: str
+    device: torch.device
+    key: Hashable
     params: Sequence[Tensor]
-    slots: np.ndarray  # their places among all of the optimizer's parameters
-    counts: Iterable[Tensor] = ()  # the step counts that `run` raises
-    can_skip_on_device = False
-    runs_alone = False  # whether it must finish before another job begins
-    recorded: Numbers = None  # after a recorded `run`: each parameter's local sums of squared weights and changes
+    slots: np.ndarray
+    width = FIRST_OWN
+    creates_state = False
+    calls_matrices = False
+    runs_alone = False
 
     @abstractmethod
-    def squares(self, of: str = GRAD) -> Numbers:
-        """Two sums for each local gradient, or parameter: of its squares, and of the same at `OVERFLOW_SCALE`."""
+    def prepare(self, ledger: Ledger, policy: Policy) -> Any:
+        """Make what stays the same from step to step. It must hold no parameter, gradient or state."""
 
     @abstractmethod
-    def clip_adaptively(self, decision: Decision) -> None:
-        """Swap the gradients for clipped copies, since this kind of clipping is not fused."""
+    def fill(self, prepared: Any, ledger: Ledger, policy: Policy, borrowed: Mapping[torch.device, Tensor]) -> None:
+        """Write this step's numbers and addresses, before the upload."""
 
     @abstractmethod
-    def run(self, decision: Decision) -> Generator[list[LocalSum], None, None]:
-        """Update the parameters and count the step. It yields after each stage whose sums span the ranks."""
+    def measure(self) -> None:
+        """Leave each local gradient's sums of squares in the ledger."""
 
-    def in_pieces(self) -> Sequence[Job]:
-        """The same work, in as many jobs as it takes to bound the temporary memory."""
-        return [self]
+    @abstractmethod
+    def runs(self) -> Sequence[Iterator[ShardedSums | None]]:
+        """Each updates some of the parameters and counts their step. It yields after every stage."""
+
+    @abstractmethod
+    def local_weights(self) -> Sequence[Tensor]:
+        """One for each slot."""
+
+    def stack_bytes(self, prepared: Any) -> int:
+        """How much memory it borrows during each step, if it `calls_matrices`."""
+        return 0
+
+    def counts(self) -> Counted | None:
+        """The step counts that its runs raise, if they may have to be taken back."""
+        return None
+
+
+class Counted(NamedTuple):
+    tensors: Sequence[Tensor] | np.ndarray
+    before: np.ndarray  # their values
 
 
 class Part(Protocol):
@@ -93,10 +109,4 @@ class Part(Protocol):
     @property
     def params(self) -> list[Tensor]: ...
 
-    def gather(self, policy: Policy, doubt: Doubt | None, first_slot: int) -> Sequence[Job]: ...
-
-
-def gradient_squares(backend: Backend, batch: Batch) -> Numbers:
-    """`Job.squares` for a batch whose gradients have one dtype."""
-    plain, *scaled = backend.run(gradient_norm_pass(batch.tensors[GRAD][0].dtype), batch, None)
-    return library_of(plain).stack([plain, scaled[0] if scaled else plain * OVERFLOW_SCALE * OVERFLOW_SCALE], 1)
+    def gather(self, policy: Policy, first_slot: int) -> Sequence[Job]: ...

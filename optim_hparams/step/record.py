@@ -30,29 +30,28 @@ class Record(Mapping[str, Norms]):
     def __init__(self) -> None:
         self._norms: dict[int, Norms] = {}  # by the id of the parameter
         self._groups: list[tuple[str, float, dict[str, int]]] = []  # each one's name, lr and parameters
-        self._grad_norm: float | None = None
+        self._grad_norm = 0.0
         self._skipped_steps = 0
         self._named: dict[str, Norms] | None = None
 
     def begin_step(self, groups: Groups) -> None:
-        self._norms, self._grad_norm, self._named = {}, None, None
+        self._norms, self._grad_norm, self._named = {}, 0.0, None
         self._groups = [
             (name, float(group.get("lr") or 0), dict(zip(_param_names(group, number), map(id, group["params"]))))
             for number, (name, group) in enumerate(zip(group_names(groups), groups))
         ]
 
-    def add(self, params: Sequence[Tensor], norms: np.ndarray, grad_norm: float | None, groups: Groups) -> None:
-        """`grad_norm` is the whole model's, unless only a part of it has stepped."""
+    def add(self, params: Sequence[Tensor], norms: np.ndarray, grad_norm: float, groups: Groups) -> None:
+        """Inside backward, it is called for each part of the model, with that part's `grad_norm`."""
         self._norms.update(zip(map(id, params), map(Norms._make, norms.tolist())))
-        self._grad_norm, self._skipped_steps, self._named = grad_norm, skipped_steps(groups), None
+        self._grad_norm = math.hypot(self._grad_norm, grad_norm)
+        self._skipped_steps, self._named = skipped_steps(groups), None
 
     def flat(self) -> dict[str, float]:
         """`grad_norm`, `skipped_steps`, and each group's `lr/NAME`, `grad_norm/NAME` and `update_ratio/NAME`."""
         if not self._groups:
             raise RuntimeError("nothing has been recorded: call step() inside the block")
-        every = math.hypot(*(own.grad_norm for own in self._norms.values()))
-        figures = {"grad_norm": every if self._grad_norm is None else self._grad_norm}
-        figures["skipped_steps"] = float(self._skipped_steps)
+        figures = {"grad_norm": self._grad_norm, "skipped_steps": float(self._skipped_steps)}
         for name, lr, params in self._groups:
             members = [self._norms[key] for key in params.values() if key in self._norms]
             grad, weight, update = (math.hypot(*(own[column] for own in members)) for column in range(3))
@@ -90,10 +89,6 @@ def _param_names(group: Mapping[str, list], number: int) -> list[str]:
 
 def group_names(groups: Groups) -> list[str]:
     """Each group's `name`, or its number where it has none of its own."""
-    counts = Counter(str(group.get("name")) for group in groups)
-    return [
-        f"group_{number}"
-        if "name" not in group
-        else str(group["name"]) + f"_{number}" * (counts[str(group["name"])] > 1)
-        for number, group in enumerate(groups)
-    ]
+    names = [str(group.get("name", f"group_{number}")) for number, group in enumerate(groups)]
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name}_{number}" for number, name in enumerate(names)]

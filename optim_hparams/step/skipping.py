@@ -1,23 +1,23 @@
-"""Learning that a step was skipped, without making the host wait for the device.
+"""Learning whether a step was skipped.
 
-On a GPU the kernel itself skips. The host counts the step at once, and takes the count back when it finds out.
+On a GPU the kernels themselves skip. The host counts the step at once. It waits for the decision when the next step
+begins, by which time the device has more work queued, and then takes the count back if it must.
 """
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..backends.batch import Numbers, on_host
+from ..backends.ledger import Reading
+from ..backends.memory import is_backed
+from ..compiler import columns
 from ..params.naming import describe_param
-from .jobs import Decision, Doubt, Groups, Job, Policy
-from .measure import Findings
+from .jobs import Counted, Groups, Policy
+from .spikes import NormWindow
 
 _MOST_BLAMED = 3
 
@@ -30,59 +30,28 @@ class TooManySkipsError(RuntimeError):
     """`max_skips` steps in a row were skipped. The weights are those of the last step that went ahead."""
 
 
-class Readback:
-    """A copy to the host that has been started."""
-
-    def __init__(self, numbers: Numbers) -> None:
-        self._copy, self._event = numbers, None
-        if isinstance(numbers, Tensor) and numbers.is_cuda:
-            self._copy = torch.empty(numbers.shape, dtype=numbers.dtype, device="cpu", pin_memory=True)
-            self._copy.copy_(numbers, non_blocking=True)
-            self._event = torch.cuda.Event()
-            self._event.record(torch.cuda.current_stream(numbers.device))
-
-    def is_ready(self) -> bool:
-        return self._event is None or self._event.query()
-
-    def wait(self) -> np.ndarray:
-        if self._event is not None:
-            self._event.synchronize()
-        return on_host(self._copy)
-
-
 class Verdict:
-    """Whether one step went ahead. It holds no gradient."""
+    """What one step decided. It holds no gradient."""
 
-    def __init__(self, decision: Decision, params: Sequence[Tensor]) -> None:
-        self.readback, self.proceed, self._params = Readback(decision.findings), decision.proceed, params
-        self.max_skips = decision.policy.max_skips
-        self._grad_norm, self._spike_limit = decision.grad_norm, decision.spike_limit
-        self.counts: list[Tensor] = []  # that were raised meanwhile
-
-    @functools.cached_property
-    def findings(self) -> Findings:
-        """It waits for the measurement, though not for the update."""
-        return Findings.read(self.readback.wait())
+    def __init__(self, numbers: np.ndarray, params: Sequence[Tensor]) -> None:
+        self._params, self._norms = params, numbers[:-1, columns.NORM]
+        self.proceeds, self.is_scalers = bool(numbers[0, columns.PROCEED]), bool(numbers[0, columns.FOUND_INF])
+        self.grad_norm, self._spike_limit = float(numbers[0, columns.GRAD_NORM]), numbers[0, columns.SPIKE_LIMIT]
 
     @property
     def is_spike(self) -> bool:
-        if self._grad_norm is None or self._spike_limit == np.inf:  # first, so as not to wait for the device
-            return False
-        return self._spike_limit < float(self._grad_norm) < np.inf
-
-    def is_known(self) -> bool:
-        return isinstance(self.proceed, bool) or self.readback.is_ready()
+        return self._spike_limit < self.grad_norm < np.inf and not self.is_scalers
 
     def problem(self, groups: Groups) -> str | None:
         """Why the step is skipped, unless it is not, or a GradScaler asked for that."""
-        if self.findings.proceed or self.findings.scaler_skips:
+        if self.proceeds or self.is_scalers:
             return None
-        culprits = np.flatnonzero(~np.isfinite(self.findings.norms))
         if self.is_spike:
-            largest = np.argsort(-self.findings.norms)[:_MOST_BLAMED]
-            named = (f"{describe_param(groups, self._params[n])} ({self.findings.norms[n]:.4g})" for n in largest)
-            figures = f"the gradient norm {self._grad_norm:.4g} is a spike above the limit of {self._spike_limit:.4g}"
+            largest = np.argsort(-self._norms)[:_MOST_BLAMED]
+            named = (f"{describe_param(groups, self._params[n])} ({self._norms[n]:.4g})" for n in largest)
+            figures = f"the gradient norm {self.grad_norm:.4g} is a spike above the limit of {self._spike_limit:.4g}"
             return f"{figures}. The largest parts are those of {', '.join(named)}"
+        culprits = np.flatnonzero(~np.isfinite(self._norms))
         if len(culprits) == 0:
             return "a gradient on another rank is not finite"
         others = f" (and {len(culprits) - 1} more)" if len(culprits) > 1 else ""
@@ -90,63 +59,45 @@ class Verdict:
 
 
 class Skips:
-    """The steps whose outcome the host has not yet taken in."""
+    """What is remembered of the steps that may be skipped."""
 
     def __init__(self) -> None:
-        self._open: deque[Verdict] = deque()
         self.in_a_row = 0
+        self.window = NormWindow()
+        self._open: tuple[Reading, Sequence[Tensor], Policy, Sequence[Counted]] | None = None
 
-    def catch_up(self, groups: Groups) -> Doubt | None:
-        """Before a step. It waits at most for the step before the previous one."""
-        self.settle(groups, leaving=1)
-        self.report_known(groups)
-        if not self._open:
-            return None
-        (last,) = self._open
-        assert isinstance(last.proceed, Tensor)
-        counted = set(map(id, last.counts))
+    def remember(self, reading: Reading, params: Sequence[Tensor], policy: Policy, counted: Sequence[Counted]) -> None:
+        self._open = reading, params, policy, counted
 
-        def resolve() -> None:
-            counted.clear()
-            self.settle(groups)
+    def wait_for_last(self, groups: Groups) -> None:
+        """Take in the last step's decision. If it was skipped, take back its counts, and warn."""
+        if self._open is None:
+            return
+        reading, params, policy, counted = self._open
+        verdict = Verdict(reading.wait(), params)
+        self._open = None
+        if policy.spike_sigma is not None and (verdict.proceeds or verdict.is_spike):
+            self.window.add(verdict.grad_norm, policy)
+        if verdict.proceeds:
+            self.in_a_row = 0
+            return
+        for counts in counted:
+            _take_back(counts)
+        if (problem := verdict.problem(groups)) is not None:
+            self.in_a_row += 1
+            total = skipped_steps(groups) + 1
+            for group in groups:
+                group["skipped_steps"] = total
+            if policy.max_skips is not None and self.in_a_row >= policy.max_skips:
+                raise TooManySkipsError(f"{self.in_a_row} steps in a row were skipped. In the last, {problem}")
+            warnings.warn(f"skipped a step: {problem}", RuntimeWarning, stacklevel=2)
 
-        return Doubt(~last.proceed, counted, resolve)
 
-    def verdict_on(
-        self, decision: Decision, params: Sequence[Tensor], groups: Groups, policy: Policy
-    ) -> Verdict | None:
-        if decision.findings is None:
-            return None
-        verdict = Verdict(decision, params)
-        if policy.nonfinite == "raise" and not verdict.is_spike and (problem := verdict.problem(groups)):
-            raise NonFiniteGradientError(problem)
-        return verdict
-
-    def remember(self, verdict: Verdict | None, applied: Sequence[Job]) -> None:
-        if verdict is not None:
-            if verdict.proceed is not True:
-                verdict.counts = [count for job in applied if len(job.slots) for count in job.counts]
-            self._open.append(verdict)
-
-    def report_known(self, groups: Groups) -> None:
-        if self._open and self._open[-1].is_known():
-            self.settle(groups)
-
-    def settle(self, groups: Groups, leaving: int = 0) -> None:
-        """Wait for all outcomes but the last `leaving`. Take back the counts of skipped steps, and warn of them."""
-        while len(self._open) > leaving:
-            problem = self._open[0].problem(groups)
-            verdict = self._open.popleft()
-            if not verdict.findings.proceed and verdict.counts:
-                torch._foreach_sub_(verdict.counts, 1)
-            self.in_a_row = 0 if verdict.findings.proceed else self.in_a_row + (problem is not None)
-            if problem is not None:
-                total = skipped_steps(groups) + 1
-                for group in groups:
-                    group["skipped_steps"] = total
-                if verdict.max_skips is not None and self.in_a_row >= verdict.max_skips:
-                    raise TooManySkipsError(f"{self.in_a_row} steps in a row were skipped. In the last, {problem}")
-                warnings.warn(f"skipped a step: {problem}", RuntimeWarning, stacklevel=2)
+def _take_back(counted: Counted) -> None:
+    """A count that the user has set since then stays."""
+    for count, before in zip(counted.tensors, counted.before.tolist()):
+        if count.numel() == 1 and is_backed(count) and count.item() == before + 1:
+            count.fill_(before)
 
 
 def skipped_steps(groups: Groups) -> int:

@@ -1,4 +1,7 @@
-"""The three phases of a step, and what is remembered of the last one."""
+"""The three phases of a step, and what is remembered of the last one.
+
+The host waits for a device only in calls whose names have `wait`, and where a comment says so.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,19 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from ..backends.batch import Numbers
-from .apply import apply, uninterrupted
+from ..backends.ledger import Ledger
+from ..compiler.columns import GRAD_NORM
+from .apply import apply
 from .jobs import Groups, Job, Part, Policy
-from .measure import Meter
+from .measure import measure, wait_for_record
+from .plan import Plan, plan_key
+from .recent import Recent
 from .record import Record
-from .skipping import Skips
+from .signals import uninterrupted
+from .skipping import NonFiniteGradientError, Skips, Verdict
 
 
 class Stepper:
@@ -23,19 +31,24 @@ class Stepper:
 
     Attributes:
         lock: Held during a step, so that threads take turns.
-        grad_norm: The last step's global norm before clipping, if that step measured it.
         backends: For each job of the last step, its back end and its number of tensors.
         record: Where steps are recorded, inside `recording()`.
+        measured: The ledger of the last step, if that measured the gradients.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.skips = Skips()
-        self.grad_norm: Numbers | None = None
         self.backends: list[tuple[str, int]] = []
-        self.meter = Meter()
         self.record: Record | None = None
+        self.measured: Ledger | None = None
+        self._plans: Recent[Plan] = Recent()
         self._why_busy: str | None = None
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's global norm before clipping, if that step measured it. The next step overwrites it."""
+        return None if self.measured is None else self.measured.tensor[0, GRAD_NORM]
 
     @torch.no_grad()
     def step(self, parts: Sequence[Part], groups: Groups, policy: Policy) -> None:
@@ -46,41 +59,55 @@ class Stepper:
                 "would repeat one step's. Capture forward and backward, and call step() after each replay"
             )
         with self.lock, unset_fake_temporarily():  # the step's own bookkeeping needs real numbers
-            doubt = self.skips.catch_up(groups)
+            self.skips.wait_for_last(groups)  # the coefficients depend on whether it counted
 
             # 1. Gather gradients and coefficients, and confirm that no tensor has moved. No weight or state changes.
             jobs: list[Job] = []
-            params: list[torch.Tensor] = []
+            params: list[Tensor] = []
             for part in parts:
-                jobs += part.gather(policy, doubt, first_slot=len(params))
+                jobs += part.gather(policy, first_slot=len(params))
                 params += part.params
+            plan = self._plan_for(jobs, len(params), groups, policy)
+            self.measured = None
+            plan.fill(jobs, params, policy, self.skips.window.limit(policy))
 
             # 2. Measure norms, and decide to clip or to skip.
-            decision = self.meter.decide(jobs, params, policy)
-            self.grad_norm = decision.grad_norm
-            verdict = self.skips.verdict_on(decision, params, groups, policy)
+            if policy.decides:
+                measure(plan, jobs, params, policy)
+                self.measured = plan.home if policy.measures else None
+            reading = plan.home.start_reading() if policy.may_skip else None
+            # Only a count can be taken back afterwards, so for anything more the host must know the decision now.
+            must_know = policy.nonfinite == "raise" or policy.records or any(job.creates_state for job in jobs)
+            is_known = reading is not None and (must_know or not reading.needs_waiting)
+            runs = _goes_ahead(Verdict(reading.wait(), params), groups, policy) if reading and is_known else True
 
             # 3. Apply the update, and count the step.
             with uninterrupted():
-                ran = [] if decision.proceed is False else apply(jobs, decision)
-                self.skips.remember(verdict, ran)
+                if runs:
+                    apply(jobs)
+                if reading is not None:
+                    counted = [] if is_known else [own for job in jobs if (own := job.counts())]
+                    self.skips.remember(reading, params, policy, counted)
                 self.backends = [(job.backend_name, len(job.slots)) for job in jobs]
-            self.skips.report_known(groups)
+            if is_known:
+                self.skips.wait_for_last(groups)
 
             if self.record is not None and policy.records:
                 slots = [slot for job in jobs for slot in job.slots.tolist()]
-                norms = self.meter.recorded_norms(ran or jobs, params, decision)[slots]
-                is_in_backward = self._why_busy is not None  # there, the measured norm is only one parameter's
-                grad_norm = None if is_in_backward or decision.grad_norm is None else float(decision.grad_norm)
-                self.record.add([params[slot] for slot in slots], norms, grad_norm, groups)
+                norms, grad_norm = wait_for_record(plan, jobs, params, runs)
+                self.record.add([params[slot] for slot in slots], norms[slots], grad_norm, groups)
+
+    def _plan_for(self, jobs: Sequence[Job], slots: int, groups: Groups, policy: Policy) -> Plan:
+        everyone = sum(len(group["params"]) for group in groups)
+        return self._plans.get(plan_key(jobs, slots, policy), lambda: Plan(jobs, slots, policy), slots, everyone)
 
     def memory(self, policy: Policy) -> dict[str, Any]:
         """What a checkpoint must hold for the skipping to go on as it would have."""
-        window = {"norm_window": list(self.meter.window.norms)} if policy.spike_sigma is not None else {}
+        window = {"norm_window": list(self.skips.window.norms)} if policy.spike_sigma is not None else {}
         return window | ({"skips_in_a_row": self.skips.in_a_row} if policy.max_skips is not None else {})
 
     def recall(self, memory: Mapping[str, Any]) -> None:
-        self.meter.window.norms = list(memory.get("norm_window", ()))
+        self.skips.window.norms = list(memory.get("norm_window", ()))
         self.skips.in_a_row = memory.get("skips_in_a_row", 0)
 
     @contextmanager
@@ -89,7 +116,7 @@ class Stepper:
         with self.lock:
             if action is not None:
                 self.refuse_if_busy(action)
-            self.skips.settle(groups)
+            self.skips.wait_for_last(groups)
             yield
 
     @contextmanager
@@ -105,3 +132,9 @@ class Stepper:
     def refuse_if_busy(self, action: str) -> None:
         if self._why_busy is not None:
             raise RuntimeError(f"{action} is refused {self._why_busy}. Do it after the block")
+
+
+def _goes_ahead(verdict: Verdict, groups: Groups, policy: Policy) -> bool:
+    if policy.nonfinite == "raise" and not verdict.is_spike and (problem := verdict.problem(groups)):
+        raise NonFiniteGradientError(problem)
+    return verdict.proceeds

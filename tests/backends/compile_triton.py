@@ -16,8 +16,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from optim_hparams.backends.triton import codegen, kernels
-from optim_hparams.compiler.stages import compile_program, gradient_norm_pass
+from optim_hparams.backends.triton import codegen, kernels, launching, products, tallies
+from optim_hparams.compiler.decision import decision
+from optim_hparams.compiler.program import Tally
+from optim_hparams.compiler.stages import compile_program, gradient_norm_pass, layer_sum_pass
 from optim_hparams.rules.value import Per
 from tests.helpers import SWITCHES, make
 
@@ -36,16 +38,16 @@ PRECISIONS = [  # parameter, state, rounding
     (BF16, U8, "stochastic"),
     (BF16, U8, "kahan"),
 ]
-TYPES = {"table": "*i64", "tensors": "i32", "width": "i32"}
+TYPES = {"table": "*i64", "columns": "*i64", "tensors": "i32", "everyone": "i32", "width": "i32"}
 
 
 def programs(crossed):
     variants = []
-    for key, switches in SWITCHES:
+    for key, switches in [*SWITCHES, ("muon", {})]:
         param = torch.zeros(2, 2)
         optimizer = make(key, [param], **{"momentum": 0.0, **switches} if key == "sgd" else switches)
         settings = optimizer._settings(optimizer.param_groups[0])
-        variants.append(optimizer._method().program(param, F32, settings, 0).variant)
+        variants.append(optimizer._method().program(param, F32, settings, 0).variant._replace(is_cpu=False))
     pairs = (
         itertools.product(variants, PRECISIONS)
         if crossed
@@ -58,8 +60,16 @@ def programs(crossed):
 
 def compile_for(kernel, target):
     types = {name: TYPES.get(name, "*fp64") for name in kernel.arg_names}
-    options = codegen.launch_options(TARGETS[target].backend == "hip")
+    options = launching.launch_options(TARGETS[target].backend == "hip")
     return triton.compile(ASTSource(kernel, types), target=TARGETS[target], options=options)
+
+
+def compile_product(target):
+    constants = {"n": 768, "k": 3072, "adds": True, "tile": products.TILE, "depth": products.DEPTH}
+    types = dict.fromkeys(("x", "y", "added", "out"), "*fp16") | {"alpha": "fp32", "beta": "fp32"}
+    aligned = {(number,): [["tt.divisibility", 16]] for number in range(4)}
+    source = ASTSource(products.lower_tiles, types | dict.fromkeys(constants, "constexpr"), constants, aligned)
+    return triton.compile(source, target=TARGETS[target], options=products.OPTIONS)
 
 
 def wide_accesses(compiled):
@@ -97,15 +107,21 @@ def check(walk, target, label):
 
 
 def main(arguments):
-    passes = {walk: program.variant for program in programs("--all" in arguments) for walk in program.passes}
+    compiled = list(programs("--all" in arguments))
+    small = {own for program in compiled for own in program.kernels if isinstance(own, Tally)}
+    small |= {decision("norm", "skip"), decision("per_param", "propagate"), decision(None, "skip")}
+    passes = {walk: program.variant for program in compiled for walk in program.passes}
+    passes |= {layer_sum_pass(dtype): "layers" for dtype in (F32, F64)}
     passes |= {gradient_norm_pass(dtype): dtype for dtype in (F32, F64, BF16, F16)}
     passes = dict({codegen.source(walk): (walk, label) for walk, label in passes.items()}.values())
     passes = dict(list(passes.items())[:: 6 if "--some" in arguments else 1])
     for target in (argument for argument in arguments if not argument.startswith("--")):
         for walk, label in passes.items():
             check(walk, target, label)
-        assert spills(compile_for(kernels.add_chunks, target)) == 0
-        print(f"{target}: {len(passes) + 1} kernels on Triton {triton.__version__}", flush=True)
+        for kernel in (kernels.add_chunks, *(kernels.define_kernel(tallies.source(own)) for own in small)):
+            assert spills(compile_for(kernel, target)) == 0
+        compile_product(target)
+        print(f"{target}: {len(passes) + len(small) + 2} kernels on Triton {triton.__version__}", flush=True)
 
 
 if __name__ == "__main__":

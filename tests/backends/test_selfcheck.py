@@ -22,12 +22,12 @@ def replacing(pattern, new):
 
 FAULTS = {
     "swapped numbers": swap_two_numbers,
-    "the first tensor's numbers for all": replacing(r"tensor \* (\d+)(, float64\)|\n    matrices)", r"0\2"),
+    "the first tensor's numbers for all": replacing(r"(entry\[6\]|tl\.load\(entry \+ 6\))", "0"),
     "a skipped tail": replacing(r"(entry\[1\]|tl\.load\(entry \+ 1\))", r"(\1 // 8 * 8)"),
     "a write past the end": replacing(r"(entry\[1\]|tl\.load\(entry \+ 1\))", r"(\1 + 1)"),
     "the first chunk twice": replacing(r"start = \(chunk - ", "start = 0 * (chunk - "),
     "an ignored skip": replacing(r"!= 0, stop, start\)", "!= 0, stop, stop)"),
-    "a misaligned tensor taken as aligned": replacing(r"(entry\[6\]|address0 = .*)", r"\1 // 16 * 16"),
+    "a misaligned tensor taken as aligned": replacing(r"(entry\[7\]|address0 = .*)", r"\1 // 16 * 16"),
 }
 
 
@@ -50,6 +50,21 @@ def test_a_planted_fault_is_caught_before_it_touches_a_weight(fault, kernel, mon
     with pytest.raises(optim.BackendError, match="on scratch tensors"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    "fault", [replacing("masked.exists, ", "masked(slots < 128, "), replacing("minimum", "maximum")]
+)
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+def test_a_fault_in_the_small_kernel_is_caught_too(fault, kernel, monkeypatch):
+    from optim_hparams.backends.triton import tallies
+
+    sound = tallies.source
+    monkeypatch.setattr(tallies, "source", lambda tally: fault(sound(tally)))
+    monkeypatch.setattr(choice, "_faults", {})
+    set_grads(params := random_params(), 0)
+    with pytest.raises(optim.BackendError, match="on scratch tensors"):
+        optim.SGD(params, clip=1.0, backend=kernel).step()
 
 
 def test_auto_warns_of_a_faulty_kernel_and_steps_without_it(monkeypatch, tmp_path):

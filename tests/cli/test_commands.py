@@ -1,10 +1,13 @@
 import json
+import re
 
 import pytest
 import yaml
 
 from optim_hparams import Recipe, registry
-from optim_hparams.cli import main
+from optim_hparams.backends import choice, selfcheck
+from optim_hparams.backends.cpu import codegen
+from optim_hparams.cli import doctor, main
 from tests.helpers import FIXTURES, ROOT
 
 YAMLS = ROOT / "yamls"
@@ -120,3 +123,17 @@ def test_doctor_checks_each_back_end_and_says_why_one_is_missing(command, monkey
     rows = {line.split()[0]: line for line in out.splitlines()[3:]}
     assert (status, "GB/s" in rows["cpu"], "GB/s" in rows["torch"]) == (0, True, True)
     assert "GB/s" in rows["triton"] or ("unavailable" in rows["triton"] and "torch" in rows["triton"])
+
+
+@pytest.mark.parametrize(("old", "new"), [(" * ", " + "), ("sqrt(", "abs(")])
+def test_doctor_names_the_optimizer_whose_kernel_is_wrong(old, new, monkeypatch, tmp_path):
+    sound = codegen.source
+    monkeypatch.setenv("OPTIM_HPARAMS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(choice, "_faults", {})
+    monkeypatch.setattr(doctor, "BUILT_IN", {"rmsprop": doctor.BUILT_IN["rmsprop"]})
+    monkeypatch.setattr(
+        codegen, "source", lambda walk: re.sub(rf"(v\w+ = \w*){re.escape(old)}", rf"\1{new}", sound(walk))
+    )
+    if new == "abs(":  # as if the check before first use had missed it
+        monkeypatch.setattr(selfcheck, "check", lambda *_: None)
+    assert re.match(r"WRONG rmsprop", " ".join(doctor._examine("cpu", "cpu")), re.IGNORECASE)

@@ -1,13 +1,20 @@
 import copy
 import io
 import itertools
+import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from optim_hparams import ConfigError, optim
+from optim_hparams.backends.batch import as_one_row
+from optim_hparams.backends.choice import choose_backend
+from optim_hparams.compiler import storage
+from optim_hparams.compiler.program import columns_used
+from optim_hparams.compiler.stages import conversion
 from optim_hparams.params.state import as_floats
 from optim_hparams.rules import Rule
 from tests.helpers import FUSED, assert_identical, make, noise, random_params, snapshot, through_disk, train
@@ -257,3 +264,29 @@ def test_damaged_8_bit_state_is_refused(damage):
 def test_what_cannot_be_trusted_in_8_bits_is_refused_with_the_reason(key, switch):
     with pytest.raises(ConfigError, match=f"{switch}: 8-bit state cannot be trusted here: it "):
         make(key, random_params(), state_dtype="8bit", **{switch: True})
+
+
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+def test_the_gpus_shorter_arithmetic_gives_the_same_codes_and_values(kernel):
+    """For every code under every scale, and for blocks of any size with zeros, subnormal numbers, inf and NaN."""
+
+    def converted(backend, source, target):
+        walk = conversion(source[0].dtype, target[0].dtype)
+        operands = (*storage.operands("source", source[0].dtype), *storage.operands("target", target[0].dtype))
+        target = [tensor.clone() for tensor in target]
+        tensors = {operand.name: [own] for operand, own in zip(operands, source + target)}
+        chosen = choose_backend(backend, [walk], source[0].device, None)
+        chosen.run_once(walk, tensors, as_one_row(source[:1]), np.ones((1, columns_used(walk))))
+        return target
+
+    scales = torch.cat([torch.arange(1, 225), 256 + torch.arange(1, 241)]).short().repeat_interleave(4)
+    coded = [torch.arange(256).byte().repeat(len(scales) // 4), scales]
+    assert_identical(*(converted(own, coded, [torch.zeros(len(coded[0]))]) for own in (kernel, "torch")))
+
+    peaks = torch.arange(-150, 127).repeat(4)[:, None]
+    values = torch.ldexp(1 + torch.rand(len(peaks), 64).double(), peaks - torch.randint(40, (len(peaks), 64))).float()
+    values[::2] *= noise(values[::2].shape, 0).sign()
+    odd = torch.tensor([0.0, -0.0, 1e-45, -1e-45, math.inf, -math.inf, math.nan, -math.nan])
+    values[::3, 5] = odd.repeat(len(peaks))[: len(values[::3])]
+    empty = [torch.zeros(values.numel(), dtype=torch.uint8), torch.zeros(len(values), dtype=torch.int16)]
+    assert_identical(*(converted(own, [values.flatten()], empty) for own in (kernel, "torch")))

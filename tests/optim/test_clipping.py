@@ -1,10 +1,7 @@
-import contextlib
-
 import pytest
 import torch
 
 from optim_hparams import Clip, ConfigError, optim, registry
-from optim_hparams.step import skipping
 from tests.helpers import assert_identical, make, noise, param, random_params, set_grads, snapshot, train
 
 SHAPES = ((5, 3), (2, 3, 2, 2), (7,), (), (0,))
@@ -108,28 +105,6 @@ def test_propagate_does_as_torch(options, backend):
     weight = param([1.0, 1.0], [float("nan"), 1.0])
     optim.SGD([weight], lr=1, backend=backend, **options).step()
     assert weight.isnan().tolist() == [True, bool(options.get("clip"))]
-
-
-@pytest.mark.parametrize("settled_by", ["step", "state_dict", "skipped_steps"])
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
-def test_a_skip_that_is_learnt_late_leaves_the_same_run(settled_by, backend, monkeypatch):
-    monkeypatch.setattr(skipping.Readback, "is_ready", lambda self: False)
-    runs = []
-    for poisoned in (True, False):
-        params = random_params()
-        optimizer = make("adamw", params, clip=1.0, backend=backend)
-        train(optimizer, params, 2)
-        if poisoned:
-            params[0].grad[0] = float("nan")
-            optimizer.step()
-        with pytest.warns(match="skipped") if poisoned else contextlib.nullcontext():
-            if settled_by == "state_dict":
-                assert optimizer.state_dict()["state"][0]["step"] == 2
-            elif settled_by == "skipped_steps":
-                assert optimizer.skipped_steps == poisoned
-            train(optimizer, params, range(2, 4))
-        runs.append(snapshot(optimizer))
-    assert_identical(*runs)
 
 
 @pytest.mark.parametrize(("dtype", "size", "tolerance"), [(torch.float32, 1e20, 1e-6), (torch.float16, 40000, 1e-3)])

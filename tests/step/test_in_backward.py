@@ -1,3 +1,6 @@
+import contextlib
+import functools
+import types
 import weakref
 
 import pytest
@@ -6,7 +9,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from optim_hparams import ConfigError, Recipe, optim
-from tests.helpers import FUSED, assert_identical, mlp, noise, snapshot
+from optim_hparams.optim import in_backward
+from optim_hparams.step.binding import Binding
+from tests.helpers import FUSED, assert_identical, mlp, noise, param, snapshot
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_large_model(monkeypatch):
+    """Otherwise all the gradients of these small ones would step together."""
+    monkeypatch.setattr(in_backward, "_LEAST_BYTES", 0)
 
 
 class Network(nn.Module):
@@ -90,6 +101,70 @@ def test_an_error_halfway_says_that_some_parameters_have_stepped():
     hidden.register_hook(lambda grad: 1 / 0)
     with pytest.raises(RuntimeError, match=r"4 of 8 parameters had stepped.*ZeroDiv"), optimizer.stepping_in_backward():
         model[2:](hidden).sum().backward()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+def test_stopping_the_program_halfway_says_so_too(error):
+    def stop(grad):
+        raise error
+
+    model = mlp()
+    optimizer = optim.AdamW(model.parameters())
+    hidden = model[:2](noise((2, 4), 0))
+    hidden.register_hook(stop)
+    says = pytest.warns if error is SystemExit else functools.partial(pytest.raises, error)
+    stops = pytest.raises(error) if error is SystemExit else contextlib.nullcontext()
+    with says(match="4 of 8 parameters had stepped"), stops, optimizer.stepping_in_backward():
+        model[2:](hidden).sum().backward()
+
+
+def test_gradients_that_had_not_stepped_are_back_after_an_error(monkeypatch):
+    monkeypatch.setattr(in_backward, "_LEAST_BYTES", 2**20)
+    model = mlp()
+    optimizer = optim.AdamW(model.parameters())
+    hidden = model[:2](noise((2, 4), 0))
+    hidden.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError), optimizer.stepping_in_backward():
+        model[2:](hidden).sum().backward()
+    assert_identical(model.state_dict(), mlp().state_dict())
+    assert model[4].bias.grad.tolist() == [2, 2, 2]
+
+
+def test_the_gradients_that_wait_are_a_small_share_of_the_model(monkeypatch):
+    layers = [nn.Linear(8, 8, bias=False) for _ in range(240)]
+    model, grads, waiting, bound, bind = nn.Sequential(*layers), [], [], [], Binding.bind
+    monkeypatch.setattr(Binding, "bind", lambda self, stale, *rest: (bound.extend(stale), bind(self, stale, *rest))[1])
+    for layer in layers:
+        layer.weight.register_hook(lambda grad: waiting.append(sum(own() is not None for own in grads)))
+        layer.weight.register_post_accumulate_grad_hook(lambda weight: grads.append(weakref.ref(weight.grad)))
+    optimizer = optim.SGD(model.parameters())
+    for _ in range(3):
+        with optimizer.stepping_in_backward():
+            model(noise((2, 8), 0)).sum().backward()
+    assert 0 < max(waiting) * 64 * 4 <= 0.1 * 240 * 64
+    assert len(bound) == 240
+
+
+def test_the_recorded_norm_leaves_out_what_the_clip_excludes():
+    counted, excluded = param([0.0]), param([0.0])
+    optimizer = optim.SGD([counted, excluded], clip=optim.Clip("value", 9, [excluded]), nonfinite="propagate")
+    with optimizer.recording() as record, optimizer.stepping_in_backward():
+        (3 * counted + 4 * excluded).sum().backward()
+    assert record.flat()["grad_norm"] == 3
+
+
+@pytest.mark.parametrize(("version", "is_refused"), [("2.11.0", True), ("2.13.0", False)])
+def test_offloaded_shards_are_refused_where_torch_does_not_wait_for_their_gradients(version, is_refused, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+    monkeypatch.setattr(in_backward, "is_distributed", lambda: True)
+    monkeypatch.setattr(in_backward.dist, "get_world_size", lambda: 1)
+    monkeypatch.setattr("optim_hparams.params.sharding.is_dtensor", lambda tensor: hasattr(tensor, "device_mesh"))
+    weight = param([1.0])
+    weight._local_tensor, weight.device_mesh = weight.data, types.SimpleNamespace(device_type="cuda")
+    refusal = pytest.raises(ConfigError, match="offloaded parameter 'w'") if is_refused else contextlib.nullcontext()
+    with refusal, optim.SGD([("w", weight)], lr=1).stepping_in_backward():
+        weight.sum().backward()
+    assert weight.item() == (1 if is_refused else 0)
 
 
 def test_a_second_gradient_is_an_error():

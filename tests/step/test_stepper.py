@@ -1,6 +1,7 @@
 """Threads, signals, loss scalers and edits of the groups."""
 
 import copy
+import faulthandler
 import signal
 import threading
 
@@ -10,7 +11,7 @@ import torch
 from optim_hparams import Clip, Recipe, optim
 from optim_hparams.backends.cpu import threads
 from optim_hparams.step.binding import Binding
-from tests.helpers import assert_identical, mlp, param, random_params, set_grads, snapshot, train
+from tests.helpers import assert_identical, mlp, param, random_params, run_python, set_grads, snapshot, train
 
 
 def test_threads_take_turns_and_keep_their_gradients_alive():
@@ -44,6 +45,41 @@ def test_a_signal_during_the_update_waits_until_the_step_is_whole(number, monkey
     finally:
         signal.signal(number, before)
     assert_identical(snapshot(optimizer), snapshot(reference))
+
+
+WITH_FAULTHANDLER = """
+import faulthandler, signal, sys, torch
+from optim_hparams import optim
+signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+faulthandler.register(signal.SIGTERM, sys.stdout, chain=True)
+weight = torch.ones(1)
+weight.grad = torch.ones(1)
+optim.SGD([weight], backend="torch").step()
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+@pytest.mark.skipif(not hasattr(faulthandler, "register"), reason="not on Windows")
+def test_faulthandler_survives_a_step():
+    output = run_python("-c", WITH_FAULTHANDLER)
+    assert "most recent call first" in output and output.endswith("handled\n")
+
+
+@pytest.mark.parametrize(("switch", "bindings"), [("maximize", 1), ("cautious_decay", 1), ("amsgrad", 2)])
+def test_a_switch_that_flips_binds_again_only_for_new_state(switch, bindings, backend, monkeypatch):
+    bound, bind = [], Binding.bind
+    monkeypatch.setattr(Binding, "bind", lambda self, stale, *rest: (bound.extend(stale), bind(self, stale, *rest))[1])
+    runs = []
+    for binds_anew in (True, False):
+        params, bound[:] = random_params(), []
+        optimizer = optim.AdamW([{"params": params[:1]}, {"params": params[1:]}], lr=0.1, backend=backend)
+        for step in range(6):
+            optimizer.param_groups[0][switch] = step % 2 == 1
+            optimizer._binding = None if binds_anew else optimizer._binding
+            train(optimizer, params, [step])
+        runs.append(snapshot(optimizer))
+    assert_identical(*runs)
+    assert sorted(bound) == [0] * bindings + [1, 2]
 
 
 def test_a_changing_set_of_gradients_binds_each_parameter_once(backend, monkeypatch):

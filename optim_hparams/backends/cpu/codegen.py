@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from ...compiler.program import BLOCK, PROCEED, Operand, Pass
+from ...compiler.columns import PROCEED
+from ...compiler.program import BLOCK, Operand, Pass
 from ...rules.value import Per
-from ..addresses import ADDRESSES, COLUMNS, FIRST_CHUNK, MATRICES, ROWS, SPAN, TILE_ROWS, UNITS, table_width
+from ..addresses import ADDRESSES, COLUMNS, FIRST_CHUNK, MATRICES, NUMBERS, ROWS, SPAN, TILE_ROWS, UNITS, table_width
 from ..codegen import OPERATORS, indent, spell
 
 TILE_COLUMNS = 4096
@@ -38,20 +39,20 @@ class Request(NamedTuple):
 _SPELLINGS = {
     **OPERATORS,
     "load": "",  # it depends on the operand
-    "number": "REAL(numbers[{detail}])",
-    "literal": "REAL({detail!r})",
+    "number": "{real}(numbers[{detail}])",
+    "literal": "{real}({detail!r})",
     "abs": "abs({0})",
     "sqrt": "sqrt({0})",
-    "sign": "REAL({0} > 0) - REAL({0} < 0)",
+    "sign": "{real}({0} > 0) - {real}({0} < 0)",
     "maximum": "select(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "select(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "where": "select({0}, {1}, {2})",
     "round_bfloat16": "round_bfloat16({0})",
     "round_float16": "from_float16(to_float16({0}))",
     "to_bits": "to_bits(float32({0}))",
-    "from_bits": "REAL(from_bits({0}))",
+    "from_bits": "{real}(from_bits({0}))",
     "integer": "int32({detail})",
-    "index": "index",
+    "seeded_index": "int_mul(int_add(index, {0}), {1})",
     "seed": "int32(int64(numbers[{detail}]))",
     "block_max": "int32(0)",  # the loop over the block then raises it
     **{op: f"{op}({{0}}, {{1}})" for op in ("int_add", "int_sub", "int_mul", "int_max", "int_min")},
@@ -64,12 +65,12 @@ _SPELLINGS = {
 
 # Numba has no 16-bit floats on the CPU, so they are held as integers: (type in memory, load, store).
 _HELD_AS = {
-    torch.float64: ("float64", "REAL({})", "{}"),
-    torch.float32: ("float32", "REAL({})", "{}"),
-    torch.bfloat16: ("int16", "REAL(from_bfloat16({}))", "to_bfloat16(float32({}))"),
-    torch.float16: ("int16", "REAL(from_float16({}))", "to_float16({})"),
-    torch.int16: ("int16", "int32({})", "int16({})"),
-    torch.uint8: ("uint8", "int32({})", "uint8({})"),
+    torch.float64: ("float64", "{real}({0})", "{0}"),
+    torch.float32: ("float32", "{real}({0})", "{0}"),
+    torch.bfloat16: ("int16", "{real}(from_bfloat16({0}))", "to_bfloat16(float32({0}))"),
+    torch.float16: ("int16", "{real}(from_float16({0}))", "to_float16({0})"),
+    torch.int16: ("int16", "int32({0})", "int16({0})"),
+    torch.uint8: ("uint8", "int32({0})", "uint8({0})"),
 }
 
 _AT = Request(*range(len(Request._fields)))
@@ -89,7 +90,7 @@ def kernel(address):
         while pointer(request[{_AT.table}], int64)[(tensor + 1) * {{width}} + {FIRST_CHUNK}] <= chunk:
             tensor += 1
         entry = pointer(request[{_AT.table}] + 8 * tensor * {{width}}, int64)
-        numbers = pointer(request[{_AT.numbers}] + 8 * tensor * {{number_count}}, float64)
+        numbers = pointer(request[{_AT.numbers}] + 8 * entry[{NUMBERS}], float64)
         matrices, rows, columns = entry[{MATRICES}], entry[{ROWS}], entry[{COLUMNS}]
         start = (chunk - entry[{FIRST_CHUNK}]) * entry[{SPAN}]
         stop = min(start + entry[{SPAN}], entry[{UNITS}])
@@ -109,7 +110,9 @@ while first < end:
         {body}
     first = last"""
 
-_TILES = f"""down, across = (rows + {TILE_ROWS - 1}) // {TILE_ROWS}, (columns + {TILE_COLUMNS - 1}) // {TILE_COLUMNS}
+# A matrix without rows or columns has a tile too, which gives its sums of 0.
+_TILES = f"""down = (rows - 1 + (rows == 0)) // {TILE_ROWS} + 1
+across = (columns - 1 + (columns == 0)) // {TILE_COLUMNS} + 1
 for tile in range(start, stop):
     matrix, tile_row, tile_column = tile // (down * across), tile // across % down, tile % across
     left, right = tile_column * {TILE_COLUMNS}, min(columns, (tile_column + 1) * {TILE_COLUMNS})
@@ -137,8 +140,7 @@ def source(walk: Pass) -> str:
         *code.lines(_CHUNK),
         *(_tiled(walk, code) if walk.is_tiled else _flat(walk, code)),
     ]
-    text = _KERNEL.format(width=table_width(walk), number_count=walk.number_count, work=indent(work, 2))
-    return text.replace("REAL", _HELD_AS[walk.real][0])
+    return _KERNEL.format(width=table_width(walk), work=indent(work, 2))
 
 
 def _place(number: int, operand: Operand) -> str:
@@ -155,15 +157,16 @@ class _Code:
     """
 
     def __init__(self, walk: Pass) -> None:
-        self._walk, self._spelt = walk, spell(walk, _SPELLINGS)
+        self.real = _HELD_AS[walk.real][0]
+        self._walk, self._spelt = walk, spell(walk.instructions, _SPELLINGS, real=self.real)
         self._loops = itertools.count()
         self._pace: list[int] = []
         self._is_late: list[bool] = []
         for number, (op, args, detail, _) in enumerate(walk.instructions):
-            pace = _ELEMENT if op == "index" else max((self._pace[arg] for arg in args), default=_CHUNK)
+            pace = _ELEMENT if op == "seeded_index" else max((self._pace[arg] for arg in args), default=_CHUNK)
             if op == "load":
                 operand = walk.operands[detail]
-                loaded = _HELD_AS[operand.dtype][1].format(f"read({_place(detail, operand)})")
+                loaded = _HELD_AS[operand.dtype][1].format(f"read({_place(detail, operand)})", real=self.real)
                 self._spelt[number] = f"v{number} = {loaded}"
                 pace = _STRIP if operand.per_block and walk.stores else _ELEMENT  # a writing strip is one block
             self._pace.append(_STRIP if op == "block_max" else pace)
@@ -215,7 +218,7 @@ def _flat(walk: Pass, code: _Code) -> list[str]:
     ]
     body = [f"v{n} = int_max(v{n}, v{arg})" for n, arg in code.maxima.items()]
     body += [f"held{n}[i - strip] = v{n}" for n in code.held]
-    for n, (value, _, squared) in enumerate(walk.sums):
+    for n, (value, _, squared, _) in enumerate(walk.sums):
         body.append(f"total{n} = add_product(total{n}, float64(v{value}), {f'float64(v{value})' if squared else 1.0})")
 
     def each_element(length: str, lines: list[str]) -> list[str]:
@@ -238,7 +241,7 @@ def _flat(walk: Pass, code: _Code) -> list[str]:
 
     # Whole strips have a loop of their own, since a known length saves most of a short loop's overhead.
     return [
-        *(f"held{n} = scratch(REAL)" for n in code.held),
+        *(f"held{n} = scratch({code.real})" for n in code.held),
         *(f"total{n} = 0.0" for n in range(len(walk.sums))),
         "strip = start",
         *_loop(f"while strip + {strip} <= stop:", [*prefetches, *one_strip(str(strip)), f"strip += {strip}"]),
@@ -249,11 +252,11 @@ def _flat(walk: Pass, code: _Code) -> list[str]:
 
 def _tiled(walk: Pass, code: _Code) -> list[str]:
     pointers, clear, before, body, after = [], ["pass"], ["pass"], [], ["pass"]
-    for n, (value, per, _) in enumerate(walk.sums):
-        pointers.append(f"partial{n} = pointer(entry[{ADDRESSES + len(walk.operands) + n}], REAL)")
+    for n, (value, per, *_) in enumerate(walk.sums):
+        pointers.append(f"partial{n} = pointer(entry[{ADDRESSES + len(walk.operands) + n}], {code.real})")
         if per == Per.ROW:
-            before.append(f"total{n} = REAL(0)")
-            body.append(f"total{n} = add_product(total{n}, v{value}, REAL(1))")
+            before.append(f"total{n} = {code.real}(0)")
+            body.append(f"total{n} = add_product(total{n}, v{value}, {code.real}(1))")
             after.append(f"partial{n}[row_layer + row] = total{n}")
         else:
             clear.append(f"partial{n}[i] = 0")

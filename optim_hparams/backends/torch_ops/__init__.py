@@ -6,14 +6,17 @@ Its numbers are Python floats, so on an accelerator it waits for any norm that t
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...compiler.program import PROCEED, SEED, Pass
+from ...compiler.columns import PROCEED, SEED
+from ...compiler.program import Pass, columns_used
 from ...rules.value import Per
-from ..batch import Backend, Batch, Numbers, reduced_shape
+from ..batch import Backend, Batch, Launch, Tensors, reduced_shape
+from ..ledger import Ledger
 from .calls import script_for
 from .execute import Bundle, execute
 from .pieces import bundles_of, cut, piece_limit
@@ -23,35 +26,52 @@ from .sums import Accumulator
 class TorchBackend(Backend):
     name = "torch"
 
-    def run(self, walk: Pass, batch: Batch, numbers: np.ndarray | None) -> list[Numbers]:
-        columns = [batch.tensors[operand.name] for operand in walk.operands]
-        whole = _model_operand(walk)
-        for n, operand in enumerate(walk.operands):
-            if operand.per != Per.ELEMENT:
-                columns[n] = [_spread(*pair, operand.per) for pair in zip(columns[n], columns[whole])]
-        accumulator = Accumulator(walk, batch, columns[whole])
+    def prepare_pass(self, walk: Pass, batch: Batch, ledger: Ledger) -> Launch:
+        return _TorchLaunch(walk, batch, ledger.numbers)
 
-        rows = [[]] * len(batch.shapes) if numbers is None else numbers.tolist()
-        is_stochastic = any(instruction.op == "seed" for instruction in walk.instructions)
-        seeds = [int(row[SEED]) for row in rows] if is_stochastic else []
+
+class _TorchLaunch(Launch):
+    def __init__(self, walk: Pass, batch: Batch, numbers: np.ndarray) -> None:
+        self._walk, self._batch, self._numbers = walk, batch, numbers
+        self._model = _model_operand(walk)
+        self._sizes = batch.sizes(Per.ELEMENT).tolist()
+        # Tensors go together if they agree in these columns.
+        self._is_read = np.isin(np.arange(columns_used(walk)), [own for own in walk.reads_numbers if own != SEED])
+
+    def run(self, tensors: Tensors) -> None:
+        walk, batch, numbers = self._walk, self._batch, self._numbers[self._batch.slots]
+        columns = self._columns(tensors)
+        accumulator = Accumulator(walk, tensors, columns[self._model])
+        seeds = numbers[:, SEED].astype(np.int64).tolist() if SEED in walk.reads_numbers else []
+        rows = np.where(self._is_read, numbers[:, : len(self._is_read)], 0.0).tolist()
         alike: dict[tuple[float, ...], list[int]] = defaultdict(list)
-        for index, row in enumerate(rows):
-            if is_stochastic:
-                row[SEED] = 0.0
-            if not walk.stores or row[PROCEED]:
+        for index, (row, proceeds) in enumerate(zip(rows, numbers[:, PROCEED].tolist())):
+            if proceeds or not walk.stores:
                 alike[tuple(row)].append(index)
 
         limit = piece_limit(batch.device)
-        sizes = batch.sizes(Per.ELEMENT).tolist()
-        for row, indices in alike.items():
-            script = script_for(walk, row)
-            for members in bundles_of(indices, sizes, 0 if batch.one_at_a_time else limit):
-                tensors = [[column[index] for index in members] for column in columns]
+        for key, indices in alike.items():
+            script = script_for(walk, key)
+            for members in bundles_of(indices, self._sizes, 0 if batch.one_at_a_time else limit):
+                own_columns = [[column[index] for index in members] for column in columns]
                 own_seeds = [seeds[index] for index in members] if seeds else []
-                bundle = Bundle(tensors, whole, row, own_seeds, accumulator.targets(members))
+                bundle = Bundle(own_columns, self._model, key, own_seeds, accumulator.targets(members))
                 for piece in cut(bundle, script, limit):
                     accumulator.add(members, piece.sum_targets, execute(script, piece))
-        return accumulator.results()
+        for column, sums in accumulator.wait_for_totals().items():
+            self._numbers[batch.slots, column] = sums
+
+    def _columns(self, tensors: Tensors) -> list[Sequence[Tensor]]:
+        """Each operand's tensors, in the shapes of the pass's elements."""
+        walk = self._walk
+        columns = [tensors[operand.name] for operand in walk.operands]
+        for n, operand in enumerate(walk.operands):
+            if operand.per == Per.ELEMENT and walk.over != Per.ELEMENT:
+                columns[n] = [own.view(shape) for own, shape in zip(columns[n], self._batch.shapes[:, 1:].tolist())]
+        for n, operand in enumerate(walk.operands):
+            if operand.per != Per.ELEMENT:
+                columns[n] = [_spread(*pair, operand.per) for pair in zip(columns[n], columns[self._model])]
+        return columns
 
 
 def _model_operand(walk: Pass) -> int:

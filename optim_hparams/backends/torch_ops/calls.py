@@ -105,7 +105,7 @@ def _fuse(code: Code, outputs: Iterable[int]) -> Code:
         op, args, detail, _ = code[number]
         if op == "number":
             return [detail], [], []
-        if uses[number] == 1 and op == "mul":
+        if uses[number] == 1 and op == "mul" and code[args[1]].op != "literal":
             left, right = map(factors, args)
             return left[0] + right[0], left[1] + right[1], left[2] + right[2]
         if uses[number] == 1 and op == "div" and code[args[1]].op != "number":

@@ -104,8 +104,8 @@ def _call(walk: Pass, instruction: Instruction, operands: list[Any], in_place: b
         return tensors if tensors[0].dtype == dtype else [tensor.to(dtype) for tensor in tensors]
     if op == "seed":
         return [wrap_int32(seed + bundle.first_index) for seed in bundle.seeds]
-    if op == "index":
-        return bundle.indices()
+    if op == "seeded_index":
+        return [(index + seed) * operands[1] for index, seed in zip(bundle.indices(), operands[0])]
     if op == "spread":
         is_number = not isinstance(operands[0], list)
         return [torch.full_like(x, operands[0], dtype=dtype) for x in models] if is_number else operands[0]

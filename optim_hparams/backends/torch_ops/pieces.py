@@ -49,7 +49,7 @@ def cut(bundle: Bundle, script: Script, limit: int) -> Iterator[Bundle]:
     """The dense pieces to run in turn."""
     operands, first = script.walk.operands, [column[0] for column in bundle.columns]
     sparse = next((tensor.coalesce() for tensor in first if tensor.is_sparse), None)
-    if sparse is not None and script.walk.number_count == 0:  # only the gradient's norm is wanted
+    if sparse is not None and not script.walk.reads_numbers:  # only the gradient's norm is wanted
         yield from cut(replace(bundle, columns=[[sparse.values()]]), script, limit)
     elif sparse is not None and script.ignores_zero_gradient:
         param, touched = first[bundle.model], tuple(sparse.indices())

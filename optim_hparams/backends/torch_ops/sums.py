@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from ...compiler.program import Pass
-from ..batch import Batch, Numbers, ordered_sum, reduced_shape
+from ..batch import Tensors, reduced_shape
 
 WITHOUT_FLOAT64 = ("mps",)
 
 
 class Accumulator:
-    def __init__(self, walk: Pass, batch: Batch, models: Sequence[Tensor]) -> None:
+    def __init__(self, walk: Pass, tensors: Tensors, models: Sequence[Tensor]) -> None:
         self._walk, self._models = walk, models
         self._owners: list[int] = []
         self._parts: list[list[Tensor]] = [[] for _ in walk.sums]  # of sums per tensor, in the order of `_owners`
-        sizes = [batch.sizes(summed.per).tolist() for summed in walk.sums if walk.is_tiled]
-        self._flat = [torch.zeros(sum(own), dtype=walk.real, device=batch.device) for own in sizes]
-        self._views = [flat.split(own) for flat, own in zip(self._flat, sizes)]
+        self._views = [tensors[summed.into] for summed in walk.sums if walk.is_tiled]
+        for views in self._views:
+            torch._foreach_zero_(list(views))
 
     def targets(self, members: list[int]) -> list[list[Tensor]]:
         """Where rows or columns add up, as views of the parameters' shapes, which can be cut along with them."""
@@ -43,18 +43,31 @@ class Accumulator:
             for parts, summed, terms in zip(self._parts, self._walk.sums, values):
                 parts.append(_totals(terms, summed.squared))
 
-    def results(self) -> list[Numbers]:
-        if self._walk.is_tiled:
-            return self._flat
-        joined = [torch.cat(parts).cpu().double().numpy() if parts else np.zeros(0) for parts in self._parts]
-        return [np.bincount(np.array(self._owners, int), parts, len(self._models)).astype(float) for parts in joined]
+    def wait_for_totals(self) -> dict[int, np.ndarray]:
+        """The sums per tensor, under their columns of the ledger."""
+        if self._walk.is_tiled or not self._owners:
+            return {}
+        return {
+            summed.into: np.bincount(self._owners, torch.cat(parts).cpu().double().numpy(), len(self._models))
+            for summed, parts in zip(self._walk.sums, self._parts)
+        }
 
 
 def _add_into(target: Tensor, term: Tensor) -> None:
     if term.numel():
         dims = tuple(dim for dim, stride in enumerate(target.stride()) if stride == 0)
         first = target[tuple(slice(1) if dim in dims else slice(None) for dim in range(target.ndim))]
-        first += ordered_sum(term, dims)
+        first += _ordered_sum(term, dims)
+
+
+def _ordered_sum(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """A sum that keeps its dimensions. On the CPU, torch's own would add in an order that depends on the threads."""
+    if not dims:
+        return tensor
+    if not tensor.is_cpu or type(tensor) is not Tensor:
+        return tensor.sum(dims, keepdim=True)
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(tensor.numpy().sum(dims, dtype=np.float64, keepdims=True))
 
 
 def _totals(terms: list[Tensor], squared: bool) -> Tensor:

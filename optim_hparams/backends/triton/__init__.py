@@ -1,44 +1,61 @@
 """The `triton` back end: one launch runs a pass over all tensors, and one more adds up its sums.
 
-Nothing here reads from the device. A kernel finds the clip factor and the decision to skip among its numbers.
+Nothing here reads from the device. A kernel finds the clip factor and the decision to skip in the ledger.
 """
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ...compiler.program import Pass
+from ...compiler.program import Pass, Tally
 from ..addresses import FIRST_CHUNK, KernelBackend
-from ..batch import upload
-from . import codegen, kernels
+from ..batch import Batch, Launch, Tensors
+from ..ledger import DeviceLedger, Ledger
+from . import codegen, kernels, tallies
+from .launching import launch
 
 
 class TritonBackend(KernelBackend):
     name = "triton"
-    keeps_numbers_on_device = True
     tile_columns = codegen.TILE_COLUMNS
+
+    def ledger_device(self, device: torch.device) -> torch.device:
+        return device
 
     def chunk_size(self, walk: Pass) -> int:
         # A chunk with sums ends in a reduction over all threads, which a longer one pays for less often.
         return 32_768 if walk.sums else 8192
 
-    def launch(self, walk: Pass, table: np.ndarray, numbers: Tensor | None, device: torch.device) -> list[Tensor]:
-        tensors, chunks, count = len(table) - 1, int(table[-1, FIRST_CHUNK]), 0 if walk.is_tiled else len(walk.sums)
-        entries = upload(table, device)
-        per_chunk = torch.empty(max(count * chunks, 1), dtype=torch.float64, device=device)
-        kernel = kernels.define_kernel(codegen.source(walk))
-        self._start(kernel, (chunks,), entries, tensors, per_chunk if numbers is None else numbers, per_chunk)
-        if not count:
-            return []
-        sums = torch.empty(count, tensors, dtype=torch.float64, device=device)
-        self._start(kernels.add_chunks, (tensors, count), entries, table.shape[1], per_chunk, sums)
-        return list(sums)
+    def starter(self, walk: Pass, table: np.ndarray, batch: Batch, ledger: Ledger) -> Callable[[], None]:
+        assert isinstance(ledger, DeviceLedger)
+        kernel, table_number = kernels.define_kernel(codegen.source(walk)), ledger.attach(table)
+        tensors, chunks = len(table) - 1, int(table[-1, FIRST_CHUNK])
+        columns = [] if walk.is_tiled else [summed.into for summed in walk.sums]
+        per_chunk = torch.empty(max(len(columns) * chunks, 1), dtype=torch.float64, device=batch.device)
+        columns_number = ledger.attach(np.array(columns, np.int64))
 
-    def _start(self, kernel: Any, grid: tuple[int, ...], entries: Tensor, *args: Any) -> None:
-        with torch.cuda.device(entries.device) if entries.is_cuda else contextlib.nullcontext():
-            kernel[grid](entries, *args, **codegen.launch_options(is_amd=torch.version.hip is not None))
+        def start() -> None:
+            entries = ledger.copy_of(table_number)
+            launch(kernel, (chunks,), entries, tensors, ledger.tensor, per_chunk)
+            if columns:
+                places = ledger.tensor, ledger.copy_of(columns_number)
+                launch(kernels.add_chunks, (tensors, len(columns)), entries, table.shape[1], per_chunk, *places)
+
+        return start
+
+    def prepare_tally(self, tally: Tally, slots: np.ndarray, ledger: Ledger) -> Launch:
+        assert isinstance(ledger, DeviceLedger)
+        return _TallyLaunch(tally, slots, ledger)
+
+
+class _TallyLaunch(Launch):
+    def __init__(self, tally: Tally, slots: np.ndarray, ledger: DeviceLedger) -> None:
+        self._kernel = kernels.define_kernel(tallies.source(tally))
+        self._ledger, self._slots, self._tensors = ledger, ledger.attach(slots.astype(np.int64)), len(slots)
+
+    def run(self, tensors: Tensors) -> None:
+        ledger, grid = self._ledger, (-(-self._tensors // tallies.ROWS_AT_ONCE),)
+        launch(self._kernel, grid, ledger.copy_of(self._slots), self._tensors, ledger.tensor, *ledger.numbers.shape)

@@ -6,7 +6,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..addresses import NUMBERS
 from ..codegen import define
+
+_NUMBERS = tl.constexpr(NUMBERS)
 
 
 @triton.jit
@@ -28,15 +31,13 @@ def round_bfloat16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def masked(mask: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return tl.where(mask, x, 0)
+def wrapped_sum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.add(x, y, sanitize_overflow=False)
 
 
 @triton.jit
-def block_max(x: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
-    """For each element of `x`, the maximum of its block."""
-    peaks = tl.max(tl.reshape(x, (size // block, block)), 1)
-    return tl.reshape(tl.broadcast_to(peaks[:, None], (size // block, block)), (size,))
+def masked(mask: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(mask, x, 0)
 
 
 @triton.jit
@@ -51,19 +52,19 @@ def tensor_of(table: tl.tensor, width: tl.constexpr, tensors: tl.tensor, chunk: 
 
 
 @triton.jit(do_not_specialize=["width"])
-def add_chunks(table: tl.tensor, width: tl.tensor, per_chunk: tl.tensor, sums: tl.tensor) -> None:
+def add_chunks(table: tl.tensor, width: tl.tensor, per_chunk: tl.tensor, ledger: tl.tensor, columns: tl.tensor) -> None:
     """Each program adds up one sum of one tensor. No atomics, so the result is the same on every run."""
-    tensor, tensors = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
+    entry, tensors = table + tl.program_id(0).to(tl.int64) * width, tl.num_programs(0).to(tl.int64)
     values = per_chunk + tl.program_id(1) * tl.load(table + tensors * width)
-    start, stop = tl.load(table + tensor * width), tl.load(table + (tensor + 1) * width)
+    start, stop = tl.load(entry), tl.load(entry + width)
     partial = tl.zeros((256,), tl.float64)
     while start < stop:
         index = start + tl.arange(0, 256)
         partial += tl.load(values + index, mask=index < stop, other=0)
         start += 256
-    tl.store(sums + tl.program_id(1) * tensors + tensor, tl.sum(partial, 0))
+    tl.store(ledger + tl.load(entry + _NUMBERS) + tl.load(columns + tl.program_id(1)), tl.sum(partial, 0))
 
 
 @functools.cache
 def define_kernel(source: str) -> Any:
-    return triton.jit(define(source, "kernel", globals()), do_not_specialize=["tensors"])
+    return triton.jit(define(source, "kernel", globals()), do_not_specialize=["tensors", "everyone", "width"])

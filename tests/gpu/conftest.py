@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("Triton is not interpreted here, and tests/backends uses the real GPU")
+    from tests.gpu.pretend import PretendGpu
+
+    with PretendGpu().installed(monkeypatch) as pretend:
+        yield pretend
