@@ -1,10 +1,14 @@
 import copy
+import importlib.util
 import io
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
@@ -14,6 +18,7 @@ ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 FUSED = [key for key in registry if registry._sources[key] == "optim_hparams"]
 ON_ANY_SHAPE = [key for key in FUSED if key != "muon"]
+_TIMM_MODULES = {}
 
 # Between them, these turn on every switch of every rule.
 SWITCHES = [
@@ -116,3 +121,17 @@ def run_python(*arguments, cwd=ROOT, **variables):
     done = subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def timm_optimizer(module, name):
+    """timm's own class, imported without the rest of its package, which needs torchvision."""
+    if (spec := importlib.util.find_spec("timm")) is None:
+        pytest.skip("timm is not installed")
+    if f"timm.optim.{module}" not in _TIMM_MODULES:
+        packages = {"timm": Path(spec.origin).parent, "timm.optim": Path(spec.origin).parent / "optim"}
+        with mock.patch.dict(sys.modules):
+            for package, folder in packages.items():
+                sys.modules[package] = types.ModuleType(package)
+                sys.modules[package].__path__ = [str(folder)]
+            _TIMM_MODULES[f"timm.optim.{module}"] = importlib.import_module(f"timm.optim.{module}")
+    return getattr(_TIMM_MODULES[f"timm.optim.{module}"], name)

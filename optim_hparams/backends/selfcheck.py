@@ -97,11 +97,16 @@ def _check_pass(backend: KernelBackend, walk: Pass, device: torch.device, random
             for t, (shape, slot) in enumerate(zip(shapes, batch.slots))
         ]
         for operand, ours, theirs in zip(walk.operands, actual, expected):
-            found, right = torch.cat(ours).cpu().numpy(), np.concatenate(theirs)
+            found, right = _joined(ours), np.concatenate(theirs)
             _compare(reference.widened(found, operand.dtype), reference.widened(right, operand.dtype), 0.0)
         for (*_, into), right in zip(walk.sums, map(np.concatenate, zip(*right_sums))):
-            found = torch.cat(list(scratch[into].split())).cpu().numpy() if scratch else ledger[batch.slots, into]
+            found = _joined(scratch[into].split()) if scratch else ledger[batch.slots, into]
             _compare(found, right, 1e-3)  # terms of both signs may cancel
+
+
+def _joined(tensors: Sequence[Tensor]) -> np.ndarray:
+    """Not by torch, whose threads would never return in a forked process."""
+    return np.concatenate([tensor.cpu().numpy() for tensor in tensors])
 
 
 def _shapes(backend: KernelBackend, walk: Pass) -> np.ndarray:

@@ -3,81 +3,101 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import fold, under
+from .._errors import brief, fold, under
 from .._numbers import plain
+from ..compiler.averaging import AVERAGE
+from ..compiler.coefficients import all_coefficients
 from ..compiler.decay import DECOUPLED, DESCRIPTIONS, L2, SCALED
+from ..compiler.program import StateLayout
 from ..compiler.rounding import COMPENSATION
 from ..compiler.trace import state_layouts
-from ..params.sharding import is_dtensor
-from ..params.state import check_eight_bit, converted, eight_bit_keys, fits, holds, new_count, state_shape, steps_in
-from ..schedules.fields import unscheduled
+from ..foreign.table import by_checkpoint
+from ..params.eight_bit import check_eight_bit, eight_bit_keys, eight_bit_names
+from ..params.operands import local
+from ..params.state import converted, holds, new_count, state_shape, steps_in
+from ..schedules.fields import UNSCHEDULED, unscheduled
 from ..step.binding import Method
-from .loading import Group, Restorer
+from .format import FORMAT_WITH_8_BITS, Group, is_unsaved
+from .restorer import Misfit, Request, Restorer, Source, Staged
 
-# An untagged checkpoint is known by its groups' keys. These may be absent, as older versions lack them...
+# A group may lack these, as older versions do.
 _ADDED_LATER = (
     "maximize", "decoupled_weight_decay", "foreach", "fused", "capturable", "differentiable",
     "cautious", "cautious_decay", "ema_decay",
 )  # fmt: skip
-# ...each of these gives another optimizer away...
+# In a checkpoint without our tag, each of these gives another optimizer away.
 _TELLTALE = ("betas", "amsgrad", "nesterov", "centered", "lr_in_momentum")
-# ...and these stand for behaviour of timm's or transformers' that is not implemented here.
-_MUST_BE_OFF = ("caution", "corrected_weight_decay", "relative_step", "grad_averaging")
-
-
-class Upstream(NamedTuple):
-    """How the checkpoints of the class that an optimizer stands in for differ from its own."""
-
-    lacks_settings: tuple[str, ...] = ()
-    has_extra_state: tuple[str, ...] = ()  # that no step reads
+# Every release has saved these with its tag.
+_OURS = ("decay_lr", "rounding_seed", "decay_style", "skipped_steps")
 
 
 class FusedRestorer(Restorer):
     """`check` gives a group's settings as the step reads them, or raises."""
 
-    def __init__(self, optimizer: Any, method: Method, check: Callable[[Group], Group], upstream: Upstream) -> None:
+    def __init__(self, optimizer: Any, method: Method, check: Callable[[Group], Group]) -> None:
         super().__init__(optimizer)
-        self._method, self._name, self._check, self._upstream = method, method.owner, check, upstream
+        self._method, self._name, self._check = method, method.owner, check
         self._style_of: Callable[[Group], str] = optimizer.decay_style_of
+        self._once_there_is_room: list[tuple[Tensor, str, Callable[[], Group]]] = []
 
-    def read_group(self, saved: Group, current: Group, hparams: str | None) -> Group:
+    def read_group(self, saved: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
         if saved.get("rule") != current["rule"] and fold(saved.get("rule")) == fold(current["rule"]):
             # The class that this one stands in for, inside a recipe. The tag is its name.
             saved = {key: value for key, value in saved.items() if key != "rule"}
         self.check_tag(saved, current)
-        saved = plain(saved) if "rule" in saved else self._read_untagged(plain(saved), current, hparams)
+        if "rule" in saved:
+            source = Source(self._read_tagged(plain(saved), current, request))
+        else:
+            source = self._read_untagged(plain(saved), sample, current, request)
+        saved = source.group
         with under("the checkpoint"):
             self._check({**current, **saved})
-        theirs = saved.pop("decay_style", None)
-        ours = self._style_of({**current, **saved})
-        if theirs not in (None, ours) and hparams != "config":
+        theirs, ours = saved.pop("decay_style", None), self._style_of({**current, **saved})
+        if theirs not in (None, ours) and request.hparams != "config":
             raise ValueError(
-                f"the checkpoint was trained with {DESCRIPTIONS.get(theirs, theirs)}, but {self._name} has "
+                f"the checkpoint's `decay_style` is {DESCRIPTIONS.get(theirs, brief(theirs))}, but {self._name} has "
                 f"{DESCRIPTIONS[ours]}. Pass hparams='config' to keep its moments under the configured settings"
             )
-        return {**saved, "decay_style": ours}
+        return source._replace(group={**saved, "decay_style": ours})
 
-    def _read_untagged(self, saved: Group, current: Group, hparams: str | None) -> Group:
-        defaults = self.optimizer.defaults
-        lacking = [key for key in defaults if key not in (*saved, *_ADDED_LATER, *self._upstream.lacks_settings)]
-        foreign = [key for key in _TELLTALE if key in saved and key not in defaults]
-        foreign += [key for key in _MUST_BE_OFF if saved.get(key)]
-        if lacking or foreign:
-            clues = [f"{verb} {', '.join(keys)}" for verb, keys in (("lack", lacking), ("have", foreign)) if keys]
-            raise ValueError(f"the checkpoint is not from {self._name}: its groups {' and '.join(clues)}")
-        if saved.pop("buffer", None) is not None:  # torch_optimizer.RAdam's cache; that class scales its decay by lr
-            saved["decoupled_weight_decay"] = True
-        saved["decay_lr"] = float(saved["initial_lr" if "initial_lr" in saved else "lr"])
+    def _read_tagged(self, saved: Group, current: Group, request: Request) -> Group:
+        expected = [*self.optimizer.defaults, *_OURS]
+        if lacking := [key for key in expected if key not in saved and key not in _ADDED_LATER]:
+            request.notes.append(f"the checkpoint lacks {', '.join(lacking)}, so the configured values stay")
+        for field in saved.get(UNSCHEDULED, ()):
+            if field not in saved and (key := "betas" if field.startswith("beta") else field) not in saved:
+                raise ValueError(f"the checkpoint's `{UNSCHEDULED}` has {field}, but its group lacks `{key}`")
+        return {"lr": current["lr"], **saved}
 
+    def _read_untagged(self, given: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
+        defaults, foreign = self.optimizer.defaults, by_checkpoint(self._method.rule.name, given, sample)
+        saved = foreign.settings(given) if foreign else dict(given)
+        optional = (*_ADDED_LATER, *foreign.attributes, *foreign.unsaved) if foreign else _ADDED_LATER
+        lacking = [key for key in defaults if key not in saved and key not in optional]
+        odd = [key for key in _TELLTALE if key in saved and key not in defaults]
+        if lacking or odd:
+            clues = [f"{verb} {', '.join(keys)}" for verb, keys in (("lack", lacking), ("have", odd)) if keys]
+            raise Misfit(f"the checkpoint is not from {self._name}: its groups {' and '.join(clues)}")
+        if foreign and saved.get("clip") not in (None, request.clip):
+            clip = saved["clip"]
+            request.notes.append(f"{foreign.library}'s optimizer also clipped the global norm: set clip={clip} here")
+        if saved["lr"] is None:
+            raise ValueError("the checkpoint's `lr` is None")
+        saved["decay_lr"] = float(saved["lr"] if saved.get("initial_lr") is None else saved["initial_lr"])
+        self._read_decay_style(saved, current, request)
+        return Source(saved, functools.partial(foreign.state, group=given) if foreign else dict)  # type: ignore[call-arg]
+
+    def _read_decay_style(self, saved: Group, current: Group, request: Request) -> None:
         decay = unscheduled(saved).get("weight_decay", 0)
         if self._style_of(current) == DECOUPLED:
-            if decay != unscheduled(current).get("weight_decay", 0) and hparams is None:
+            if decay != unscheduled(current).get("weight_decay", 0) and request.hparams is None:
                 raise ValueError(
                     f"the checkpoint does not say its decay style, and its weight_decay {decay:g} is not the "
                     f"configured {current['weight_decay']:g}. {self._name} would multiply weights by {1 - decay:g} "
@@ -87,39 +107,84 @@ class FusedRestorer(Restorer):
             saved["decay_style"] = SCALED if saved["decoupled_weight_decay"] else L2
         if len({self._style_of({**current, "decoupled_weight_decay": on}) for on in (True, False)}) == 1:
             saved.pop("decoupled_weight_decay", None)  # it is no switch here
-        return saved
 
-    def read_state(self, saved: Mapping[str, Any], param: Tensor, group: Group, notes: list[str]) -> Group:
-        method, defaults = self._method, self.optimizer.defaults
-        settings, steps = self._check({**defaults, **group}), steps_in(saved, method.rule)
+    def read_state(self, saved: Mapping[str, Any], param: Tensor, source: Source, request: Request) -> Group:
+        method, group = self._method, source.group
+        settings = self._check({**self.optimizer.defaults, **group})
+        rest = {key: value for key, value in source.respell(saved).items() if not (value is None or is_unsaved(value))}
+        if eight_bit_names(rest) and group.get("format_version") != FORMAT_WITH_8_BITS:
+            raise ValueError(
+                "the checkpoint's `format_version` says that it has no 8-bit codes, so these were not filled from it. "
+                "Load it into an optimizer with state_dtype='fp32', and that one's state_dict into this"
+            )
+        steps = self._steps_in(rest, settings, is_ours="rule" in group)
         program = method.program(param, torch.float32, settings, 0)
-        state, rest = {"step": new_count(steps)}, {key: value for key, value in saved.items() if value is not None}
+        configured = method.program(param, torch.float32, self._check({**group, **self.optimizer.defaults}), 0)
+        needed = program.states.keys() & configured.states.keys() & method.rule.states.keys()
+        lacking = sorted(name for name in needed if not holds(rest, name))
+        if group.get("ema_decay") is not None and AVERAGE in program.states and AVERAGE not in rest:
+            request.notes.append(f"the checkpoint has `ema_decay` but no {AVERAGE}, which starts afresh")
+
+        state = {"step": new_count(steps)}
         for name, layout in state_layouts(program.variant).items():
             held = {key: rest.pop(key) for key in (name, *eight_bit_keys(name)) if key in rest}
-            if held and name == COMPENSATION and name not in method.rule.states and method.rounding != "kahan":
-                notes.append("the checkpoint's Kahan compensation is dropped, since rounding is not 'kahan'")
-            elif held:
+            is_add_on = name not in method.rule.states
+            has_fallen_behind = is_add_on and name == AVERAGE and group.get("ema_decay") is None
+            if held and is_add_on and name == COMPENSATION and method.rounding != "kahan":
+                request.notes.append("the checkpoint's Kahan compensation is dropped, since rounding is not 'kahan'")
+            elif held and not has_fallen_behind:
                 _check_saved(name, held, param, state_shape(layout, param.shape, settings))
-                if layout.dtype == torch.uint8 and not is_dtensor(param) and fits(name, layout, param, held):
-                    state |= {key: value.clone() for key, value in held.items()}
-                else:
-                    state |= converted(name, layout, param, held, settings)
-        for name in rest.keys() - {"step", *self._upstream.has_extra_state}:
+                state |= self._placed(name, layout, param, held, settings)
+        for name in rest.keys() - {"step"}:
             if "rule" not in group:
-                raise ValueError(f"it holds {name!r}, which {self._name} does not have: it is another optimizer's")
+                raise Misfit(f"it holds {name!r}, which {self._name} does not have: it is another optimizer's")
             state[name] = copy.deepcopy(rest[name])  # the user's own addition
-
-        configured = method.program(param, torch.float32, self._check({**group, **defaults}), 0)
-        needed = program.states.keys() & configured.states.keys() & method.rule.states.keys()
-        if steps and (lacking := sorted(name for name in needed if not holds(state, name))):
+        if steps and lacking:
             raise ValueError(f"it lacks {', '.join(lacking)}, which {self._name} needs")
         return state
 
+    def _steps_in(self, saved: Mapping[str, Any], settings: Group, is_ours: bool) -> float:
+        rule = self._method.rule
+        if "step" not in saved:  # some libraries keep no count where all steps but the first are alike
+            if is_ours or all_coefficients(rule, settings, 2) != all_coefficients(rule, settings, 1000):
+                raise ValueError(f"it lacks its count `step`, which {self._name} needs")
+        elif not isinstance(saved["step"], int | float | Tensor) or torch.as_tensor(saved["step"]).numel() != 1:
+            raise ValueError(f"its count `step` is {brief(saved['step'])}")
+        return steps_in(saved, rule)
+
+    def _placed(self, name: str, layout: StateLayout, param: Tensor, held: Group, settings: Group) -> Group:
+        """The state's entries, in memory of their own."""
+        convert = functools.partial(converted, name, layout, param, held, settings)
+        is_on_host = all(local(value).is_cpu for value in held.values())
+        if is_on_host and not local(param).is_cpu and holds(self.optimizer.state.get(param, {}), name):
+            self._once_there_is_room.append((param, name, convert))  # a full device cannot hold the old and the new
+            return held
+        return convert()
+
+    def prepare(self, staged: Staged, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
+        hand_over = super().prepare(staged, checkpoint)
+
+        def commit() -> None:
+            hand_over()
+            # The state is whole by now. Should this run out of memory after all, the next step would move the rest.
+            for param, name, convert in self._once_there_is_room:
+                if param in staged.state:
+                    new = convert()
+                    for key in (name, *eight_bit_keys(name)):
+                        staged.state[param].pop(key, None)
+                    staged.state[param].update(new)
+
+        return commit
+
 
 def _check_saved(name: str, held: Mapping[str, Any], param: Tensor, shape: tuple[int, ...]) -> None:
-    value = held.get(name, held.get(eight_bit_keys(name)[0]))
-    if not isinstance(value, Tensor) or value.shape != shape:
-        found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else "is no tensor"
-        raise ValueError(f"its shape is {tuple(param.shape)}, but the saved {name!r} {found}")
+    key = name if name in held else eight_bit_keys(name)[0]
+    value = held.get(key)
+    if not isinstance(value, Tensor):
+        raise ValueError(f"the saved {key!r} is {brief(value)}, and no tensor")
+    if value.shape != shape:
+        raise Misfit(f"its shape is {tuple(param.shape)}, but the saved {key!r} has shape {tuple(value.shape)}")
     if name not in held:
         check_eight_bit(name, held)
+    elif not (value.is_floating_point() or value.is_complex()) or (value.is_meta and not param.is_meta):
+        raise ValueError(f"the saved {key!r} is {value.dtype} on {value.device}, and holds no floats")

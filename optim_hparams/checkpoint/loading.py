@@ -5,25 +5,19 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
-from .._errors import choose, under
+from .._errors import brief, choose, under
 from ..params.naming import describe_param, listing
 from ..schedules.fields import UNSCHEDULED, base_of, set_base, unscheduled, value_of
 from ..step.signals import uninterrupted
 from ..step.skipping import skipped_steps
-from .matching import Saved, match_params
-
-FORMAT_VERSION = 1
-FORMAT_WITH_8_BITS = 2  # written only if there is 8-bit state, which release 0.1.0 would misread
-MEMBERS_OWN_KEYS = "members"  # for what another library's optimizer saves beside `state` and `param_groups`
-
-Group = dict[str, Any]
+from .format import Group, saved_groups_of
+from .matching import Match, Saved, match_params
+from .restorer import Misfit, Request, Restorer, Source, Staged
 
 # What describes the optimizer that is loading, not the run that was saved.
 _NEVER_RESTORED = (
@@ -33,44 +27,7 @@ _NEVER_RESTORED = (
 )  # fmt: skip
 
 
-class Staged(NamedTuple):
-    """What one optimizer is to get."""
-
-    groups: list[Group]  # the values to set in each of its groups
-    state: dict[Tensor, Group]
-    other_state: dict[Any, Any]  # under keys that are no parameters
-
-
-class Restorer(ABC):
-    """What differs between optimizers in loading."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer: Optimizer = optimizer
-
-    @abstractmethod
-    def read_group(self, saved: Group, current: Group, hparams: str | None) -> Group:
-        """The saved group in this optimizer's terms, or a ValueError if it is another optimizer's."""
-
-    @abstractmethod
-    def read_state(self, saved: Mapping[str, Any], param: Tensor, group: Group, notes: list[str]) -> Group:
-        """A checked copy of one parameter's state. `group` is the one that it was saved in."""
-
-    def prepare(self, staged: Staged, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
-        """The last call that may fail. It gives the function that makes the change, which cannot."""
-
-        def commit() -> None:
-            for group, new in zip(self.optimizer.param_groups, staged.groups):
-                group.update(new)
-            self.optimizer.state.update({**staged.other_state, **staged.state})
-
-        return commit
-
-    def check_tag(self, saved: Group, current: Group) -> None:
-        if saved.get("rule", current["rule"]) != current["rule"]:
-            raise ValueError(
-                f"the checkpoint holds the state of {saved['rule']!r}, "
-                f"but {type(self.optimizer).__name__} runs {current['rule']!r}"
-            )
+_STRICT_ADVICE = "Where `load_state_dict` is yours to call, strict=False starts such state afresh"
 
 
 def load_checkpoint(
@@ -78,75 +35,124 @@ def load_checkpoint(
     groups: Sequence[Group],
     state: MutableMapping[Any, Any],
     checkpoint: Mapping[str, Any],
-    hparams: str | None,
+    request: Request,
+    recall: Callable[[Group], None],
 ) -> None:
-    """`groups` and `state` are those of all the restorers' optimizers together."""
-    if hparams is not None:
+    """`groups` and `state` are those of all the restorers' optimizers. `recall` is given the first saved group."""
+    if request.hparams is not None:
         with under("hparams"):
-            hparams = choose("source of hyperparameters", hparams, ("checkpoint", "config"))
-    saved_groups = _saved_groups(checkpoint)
-    match = match_params(groups, saved_groups)
-    notes = []
-    if match.missing:
-        notes.append(f"the checkpoint has no state for {listing(match.missing)}, which will start fresh")
-    if match.unused:
-        notes.append(f"the checkpoint's state for {listing(match.unused)} belongs to no parameter and is dropped")
+            request.hparams = choose("source of hyperparameters", request.hparams, ("checkpoint", "config"))
+    saved_groups = saved_groups_of(checkpoint)
+    match = match_params(groups, saved_groups, request.rename)
+    reader = _Reader(checkpoint["state"], saved_groups, groups, match, request)
+    commits = [restorer.prepare(reader.stage(restorer), checkpoint) for restorer in restorers]
 
-    found = dict(zip((id(param) for group in groups for param in group["params"]), match.found))
-    of_params = {key for group in saved_groups for key in group["params"]}
-    other_state = copy.deepcopy({key: value for key, value in checkpoint["state"].items() if key not in of_params})
-    commits = []
-    for restorer in restorers:
-        staged = Staged([], {}, other_state)
-        for group in restorer.optimizer.param_groups:
-            entries = [(param, entry) for param in group["params"] if (entry := found[id(param)]) is not None]
-            numbers = dict.fromkeys(entry.group for _, entry in entries)
-            sources = {number: restorer.read_group(saved_groups[number], group, hparams) for number in numbers}
-            new = _merge(group, list(sources.values()), hparams, notes)
-            staged.groups.append({**new, "skipped_steps": skipped_steps(saved_groups)})
-            staged.state.update(_read_states(restorer, entries, sources, checkpoint["state"], notes))
-        commits.append(restorer.prepare(staged, checkpoint))
-
-    for note in dict.fromkeys(notes):  # first, since a warning may be set to raise
+    for note in dict.fromkeys([*reader.leftovers(), *request.notes]):  # first, since a warning may be set to raise
         warnings.warn(note, stacklevel=5)
     with uninterrupted():
         state.clear()
         for commit in commits:
             commit()
-        if not any("param_names" in group for group in groups):  # as in torch, they take the checkpoint's
-            for group, saved in zip(groups, saved_groups):
-                if len(saved.get("param_names", ())) == len(group["params"]) and "param_names" in saved:
-                    group["param_names"] = list(saved["param_names"])
+        recall(next(iter(saved_groups), {}))
+        _take_names(groups, saved_groups)
 
 
-def _saved_groups(checkpoint: Mapping[str, Any]) -> list[Group]:
-    groups = checkpoint.get("param_groups")
-    is_whole = isinstance(groups, list | tuple) and all(isinstance(g, Mapping) and "params" in g for g in groups)
-    if groups is None or not is_whole or not isinstance(checkpoint.get("state"), Mapping):
-        raise ValueError(
-            f"an optimizer's state_dict has `state` and `param_groups`, but this has {listing(list(checkpoint))}"
-        )
-    for group in groups:
-        if (version := group.get("format_version", FORMAT_VERSION)) not in (FORMAT_VERSION, FORMAT_WITH_8_BITS):
-            raise ValueError(
-                f"the checkpoint has format version {version!r}, and this release reads up to {FORMAT_WITH_8_BITS}. "
-                "Upgrade optim_hparams to load it"
-            )
-    return list(groups)
+class _Reader:
+    """Goes through the groups, and stages what each is to get."""
 
+    def __init__(
+        self,
+        states: Mapping[Any, Any],
+        saved_groups: list[Group],
+        groups: Sequence[Group],
+        match: Match,
+        request: Request,
+    ) -> None:
+        self._states, self._saved_groups, self._groups = states, saved_groups, groups
+        self._match, self._request = match, request
+        self._found = dict(zip((id(param) for group in groups for param in group["params"]), match.found))
+        self._misfits: dict[str, list[str]] = {}  # each reason, with the parameters that start afresh for it
+        of_params = {key for group in saved_groups for key in group["params"]}
+        self._other_state = copy.deepcopy({key: value for key, value in states.items() if key not in of_params})
 
-def _read_states(
-    restorer: Restorer, entries: list[tuple[Tensor, Saved]], sources: dict[int, Group], saved: Mapping, notes: list[str]
-) -> dict[Tensor, Group]:
-    states = {}
-    for param, entry in entries:
+    def stage(self, restorer: Restorer) -> Staged:
+        staged = Staged([], {}, self._other_state)
+        for group in restorer.optimizer.param_groups:
+            by_source: dict[int, list[tuple[Tensor, Saved]]] = {}
+            for param in group["params"]:
+                if (entry := self._found[id(param)]) is not None:
+                    by_source.setdefault(entry.group, []).append((param, entry))
+            sources = [self._stage_states(restorer, group, entries, staged) for entries in by_source.values()]
+            settings = [source.group for source in sources if source is not None]
+            new = _merge(group, settings, self._request) if settings else _at_the_same_point(group, self._saved_groups)
+            staged.groups.append({**new, "skipped_steps": skipped_steps(self._saved_groups)})
+        return staged
+
+    def _stage_states(
+        self, restorer: Restorer, group: Group, entries: list[tuple[Tensor, Saved]], staged: Staged
+    ) -> Source | None:
+        """For parameters that were saved in one group. The result is that group, unless it is another optimizer's."""
+        states = [self._state_of(param, entry) for param, entry in entries]
+        saved_group, sample = self._saved_groups[entries[0][1].group], next(filter(None, states), {})
         try:
-            if saved.get(entry.key):
-                states[param] = restorer.read_state(saved[entry.key], param, sources[entry.group], notes)
-        except ValueError as error:
-            name = describe_param(restorer.optimizer.param_groups, param)
-            raise ValueError(f"cannot load the state of {name}: {error}") from None
-    return states
+            source = restorer.read_group(saved_group, sample, group, self._request)
+        except Misfit as misfit:
+            self._start_afresh([param for param, _ in entries], misfit, "")
+            return None
+        for (param, _), saved in zip(entries, states):
+            try:
+                if saved:
+                    staged.state[param] = restorer.read_state(saved, param, source, self._request)
+            except Misfit as misfit:
+                self._start_afresh([param], misfit, self._cannot_load(param))
+            except ValueError as error:
+                raise ValueError(f"{self._cannot_load(param)}{error}") from None
+        return source
+
+    def _state_of(self, param: Tensor, entry: Saved) -> Mapping[str, Any]:
+        saved = self._states.get(entry.key, {})
+        if not isinstance(saved, Mapping):
+            raise ValueError(f"{self._cannot_load(param)}the checkpoint has {brief(saved)} for it")
+        return saved
+
+    def _cannot_load(self, param: Tensor) -> str:
+        return f"cannot load the state of {describe_param(self._groups, param)}: "
+
+    def _start_afresh(self, params: Sequence[Tensor], misfit: Misfit, context: str) -> None:
+        if self._request.strict:
+            raise ValueError(f"{context}{misfit}. {_STRICT_ADVICE}") from None
+        self._misfits.setdefault(str(misfit), []).extend(describe_param(self._groups, param) for param in params)
+
+    def leftovers(self) -> list[str]:
+        """The warnings about state that is not loaded. With `strict=False` they are one."""
+        notes = []
+        if self._match.missing:
+            notes.append(f"the checkpoint has no state for {listing(self._match.missing)}, which will start fresh")
+        if self._match.unused:
+            unused = listing(self._match.unused)
+            notes.append(f"the checkpoint's state for {unused} belongs to no parameter and is dropped")
+        if self._other_state and len(self._other_state) == len(self._states):
+            notes.append(f"the checkpoint's `state` has {listing(list(self._other_state))}, but no parameter's state")
+        notes += [f"{listing(names, str)} will start fresh, since {why}" for why, names in self._misfits.items()]
+        return notes if self._request.strict or not notes else ["; ".join(notes)]
+
+
+def _take_names(groups: Sequence[Group], saved_groups: Sequence[Group]) -> None:
+    """As in torch, groups without names take the checkpoint's."""
+    saved_names = [name for saved in saved_groups for name in saved.get("param_names", ())]
+    is_unnamed = not any("param_names" in group for group in groups)
+    if is_unnamed and len(saved_names) == sum(len(group["params"]) for group in groups) > 0:
+        names = iter(saved_names)
+        for group in groups:
+            group["param_names"] = [next(names) for _ in group["params"]]
+
+
+def _at_the_same_point(current: Group, saved_groups: Sequence[Group]) -> Group:
+    """For a group that keeps its settings: the lr that is as far along the schedule as the checkpoint's."""
+    saved = next((own for own in saved_groups if own.get("initial_lr") and own.get("lr") is not None), None)
+    if saved is None or current.get("initial_lr") is None:
+        return {}
+    return {"lr": saved["lr"] * (float(current["initial_lr"]) / float(saved["initial_lr"]))}
 
 
 def _base_lr(group: Group) -> float:
@@ -154,20 +160,16 @@ def _base_lr(group: Group) -> float:
     return float(next((group[key] for key in ("decay_lr", "initial_lr", "lr") if group.get(key) is not None), 0.0))
 
 
-def _merge(current: Group, sources: list[Group], hparams: str | None, notes: list[str]) -> Group:
+def _merge(current: Group, sources: list[Group], request: Request) -> Group:
     """The values to set in `current`, whose parameters were saved in the groups `sources`."""
-    if not sources:
-        return {}
+    hparams, notes = request.hparams, request.notes
     saved, *others = ({k: v for k, v in unscheduled(own).items() if k not in _NEVER_RESTORED} for own in sources)
     if hparams != "config" and any(other.get(key) != saved[key] for other in others for key in saved):
         notes.append("a group joins parameters that were saved with different settings, so it keeps its own")
         hparams = "config"
 
     if hparams == "config":
-        kept = {key: saved[key] for key in ("rounding_seed",) if key in saved}
-        if "initial_lr" in current and saved.get("initial_lr"):  # the same point of the schedule, on the new base
-            kept["lr"] = saved["lr"] * (float(current["initial_lr"]) / float(saved["initial_lr"]))
-        return kept
+        return {key: saved[key] for key in ("rounding_seed",) if key in saved} | _at_the_same_point(current, [saved])
 
     if hparams is None:
         pairs = {
@@ -180,14 +182,15 @@ def _merge(current: Group, sources: list[Group], hparams: str | None, notes: lis
             for name, (theirs, ours) in pairs.items()
             if not math.isclose(theirs, ours, rel_tol=1e-6)
         ]
-    if "initial_lr" in current:
-        saved.setdefault("initial_lr", saved["lr"])
+    if "initial_lr" in current and saved.get("initial_lr") is None:
+        saved["initial_lr"] = saved["lr"]
+        if saved["lr"] is not None and not math.isclose(saved["lr"], saved.get("decay_lr", saved["lr"])):
+            notes.append(
+                f"the checkpoint has no `initial_lr`, so the schedule takes its lr {saved['lr']:g} as the base"
+            )
     for field in current.get(UNSCHEDULED, ()):  # the scheduler goes on from the saved base
-        set_base(
-            saved,
-            field,
-            value_of({**current, **saved}, field) if _has(saved, field) else base_of(current, field) or 0.0,
-        )
+        base = value_of({**current, **saved}, field) if _has(saved, field) else base_of(current, field)
+        set_base(saved, field, base or 0.0)
     return copy.deepcopy(saved)
 
 

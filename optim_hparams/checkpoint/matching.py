@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,21 +26,25 @@ class Match(NamedTuple):
     unused: list[str]
 
 
-def match_params(groups: Groups, saved_groups: Groups) -> Match:
+def match_params(groups: Groups, saved_groups: Groups, rename: Callable[[str], str] | None) -> Match:
+    """Groups without parameters do not count, on either side."""
     saved = [Saved(number, key) for number, group in enumerate(saved_groups) for key in group["params"]]
-    sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved_groups))
+    sizes, saved_sizes = ([len(own["params"]) for own in side if own["params"]] for side in (groups, saved_groups))
     # torch.distributed.checkpoint keys the state by name, and leaves `param_names` as they were.
     keyed_by_name = bool(saved) and all(isinstance(entry.key, str) for entry in saved)
     names, saved_names = _names(groups), [entry.key for entry in saved] if keyed_by_name else _names(saved_groups)
+    if rename is not None:
+        saved_names = _renamed(saved_names, rename, has_names=bool(names))
 
     if names and saved_names and len(set(saved_names)) == len(saved_names):
         match = _by_name(names, saved_names, saved)
         # Its set_state_dict has already put the keys in this optimizer's order, under the model's own names.
-        if not (keyed_by_name and match.missing and sizes == saved_sizes):
+        if rename is not None or not (keyed_by_name and match.missing and sizes == saved_sizes):
             if len(match.missing) == len(names):
                 raise ValueError(
-                    f"no parameter's name is in the checkpoint: the optimizer has {listing(names)}, the checkpoint "
-                    f"{listing(saved_names)}. To match by position, delete `param_names` from its param_groups"
+                    f"no parameter's name is in the checkpoint: the optimizer has {listing(names)}, and the saved "
+                    f"params are {listing(saved_names)}. Give `load_state_dict` a function as `rename`, or to match by "
+                    "position, delete `param_names` from the checkpoint's param_groups"
                 )
             return match
     if sizes != saved_sizes:
@@ -48,6 +53,18 @@ def match_params(groups: Groups, saved_groups: Groups) -> Match:
             "State can follow parameters between groups only if both sides have `param_names`"
         )
     return Match(list(saved), [], [])
+
+
+def _renamed(saved_names: list[str] | None, rename: Callable[[str], str], has_names: bool) -> list[str]:
+    if not (saved_names and has_names):
+        side = "checkpoint" if has_names else "optimizer"
+        raise ValueError(f"`rename` needs a name for each parameter, and the {side} lacks `param_names`")
+    renamed = list(map(rename, saved_names))
+    if odd := [old for old, new in zip(saved_names, renamed) if not isinstance(new, str)]:
+        raise ValueError(f"`rename` must give a name for each, and gave none for {listing(odd)}")
+    if shared := [name for name, count in Counter(renamed).items() if count > 1]:
+        raise ValueError(f"`rename` gives several parameters the name {listing(shared)}")
+    return renamed
 
 
 def _names(groups: Groups) -> list[str] | None:

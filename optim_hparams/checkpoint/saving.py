@@ -12,52 +12,63 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._callers import is_for_distributed_checkpoint
+from .._callers import is_for_distributed_helper, is_for_distributed_load, is_for_distributed_wrapper
+from ..params.eight_bit import as_held, eight_bit_keys, eight_bit_names
 from ..params.sharding import is_dtensor
-from ..params.state import as_floats, eight_bit_keys
+from ..params.state import as_floats
 from ..step.jobs import Groups
-from .loading import FORMAT_WITH_8_BITS, MEMBERS_OWN_KEYS
-
-_CODES = eight_bit_keys("")[0]
+from .format import FORMAT_WITH_8_BITS, MEMBERS_OWN_KEYS, is_unsaved, unsaved
 
 
 def fused_checkpoint(optimizer: Optimizer, add_ons: Mapping[str, Any]) -> dict[str, Any]:
     """`add_ons` has the values that leave them off. They are then not saved, so that a resumed run can turn them on."""
+    will_be_resharded = is_for_distributed_helper()
+    states = {key: _to_save(own, key, will_be_resharded) for key, own in optimizer.state.items()}
     bare = Optimizer.__new__(Optimizer)  # for torch's packing, without the optimizer's hooks
-    bare.__setstate__({"defaults": {}, "state": optimizer.state, "param_groups": optimizer.param_groups})
+    bare.__setstate__({"defaults": {}, "state": states, "param_groups": optimizer.param_groups})
     checkpoint = bare.state_dict()
-    will_be_resharded = is_for_distributed_checkpoint()
-    for key, state in checkpoint["state"].items():
-        if isinstance(state, Mapping) and (will_be_resharded or any(map(is_dtensor, state.values()))):
-            checkpoint["state"][key] = _without_blocks(state)
-    has_codes = any(isinstance(state, Mapping) and _eight_bit_names(state) for state in checkpoint["state"].values())
+    has_codes = any(isinstance(state, Mapping) and eight_bit_names(state) for state in checkpoint["state"].values())
     for group in checkpoint["param_groups"]:
-        for name in (name for name, off in add_ons.items() if group.get(name, off) is off):
-            group.pop(name, None)
-        if will_be_resharded and isinstance(optimizer, torch.optim.AdamW):
-            group.pop("decoupled_weight_decay", None)
+        group.update({name: unsaved() for name, off in add_ons.items() if name in group and group[name] is off})
         if has_codes:
             group["format_version"] = FORMAT_WITH_8_BITS
+    if isinstance(optimizer, torch.optim.AdamW):
+        _hide(checkpoint, "decoupled_weight_decay")
     return checkpoint
 
 
-def hide_new_keys(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
-    """Leave out the groups' names where they would make an earlier release's checkpoint fail to load."""
-    for group in checkpoint["param_groups"] if is_for_distributed_checkpoint() else ():
-        group.pop("name", None)
-
-
-def _eight_bit_names(state: Mapping[str, Any]) -> list[str]:
-    names = (key.removesuffix(_CODES) for key in state if isinstance(key, str) and key.endswith(_CODES))
-    return [name for name in names if eight_bit_keys(name)[1] in state]
-
-
-def _without_blocks(state: Mapping[str, Any]) -> Mapping[str, Any]:
+def _to_save(state: Any, param: Any, will_be_resharded: bool) -> Any:
     """8-bit blocks follow each rank's shard, so they cannot be cut anew. bf16 holds the same values exactly."""
-    names = _eight_bit_names(state)
-    encoded = {key for name in names for key in eight_bit_keys(name)}
-    decoded = {name: as_floats(name, state, torch.bfloat16) for name in names}
-    return {key: value for key, value in state.items() if key not in encoded} | decoded if names else state
+    if not isinstance(state, Mapping) or not (names := eight_bit_names(state)):
+        return state
+    held = as_held(state, param)
+    for name in names:
+        if name in held or will_be_resharded or is_dtensor(param):  # the first, if floats were assigned
+            held[name] = as_floats(name, held, torch.bfloat16)
+            for key in eight_bit_keys(name):
+                del held[key]
+    return held
+
+
+def hide_group_names(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
+    _hide(checkpoint, "name")
+
+
+def keep_group_names(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Before the load of another library's optimizer, which replaces its groups with the saved ones."""
+    groups = list(checkpoint.get("param_groups", ()))
+    for number, (own, saved) in enumerate(zip(optimizer.param_groups, groups)):
+        if "name" in own and is_unsaved(saved.get("name", unsaved())):
+            groups[number] = {**saved, "name": own["name"]}
+    return {**checkpoint, "param_groups": groups}
+
+
+def _hide(checkpoint: dict[str, Any], key: str) -> None:
+    """For a key that is never restored, and that would make an earlier release's checkpoint fail to load."""
+    if is_for_distributed_helper() or is_for_distributed_load() or is_for_distributed_wrapper():
+        for group in checkpoint["param_groups"]:
+            if key in group:
+                group[key] = unsaved()
 
 
 def joined_checkpoint(members: Sequence[Optimizer], groups: Groups) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._numbers import plain
-from .loading import MEMBERS_OWN_KEYS, Group, Restorer, Staged
+from .format import MEMBERS_OWN_KEYS, Group
+from .restorer import Misfit, Request, Restorer, Source, Staged
 from .saving import alone
 
 
@@ -25,27 +26,27 @@ class UnfusedRestorer(Restorer):
         self._member_number = member_number
         self._progress: dict[int, Group] = {}  # by the id of the group that is to get it
 
-    def read_group(self, saved: Group, current: Group, hparams: str | None) -> Group:
+    def read_group(self, saved: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
         self.check_tag(saved, current)
         if "rule" not in saved:
             # Switches that are off may be newer than the checkpoint.
             lacking = [key for key, default in self.optimizer.defaults.items() if default and key not in saved]
             if lacking:
                 name = type(self.optimizer).__name__
-                raise ValueError(f"the checkpoint is not from {name}: its groups lack {', '.join(lacking)}")
+                raise Misfit(f"the checkpoint is not from {name}: its groups lack {', '.join(lacking)}")
         # Some classes count their steps in the groups. That is state, so it loads whoever's hparams win.
         settings = {*_arguments(type(self.optimizer)), "base_lr"}  # Apollo's copy of its lr
         counters = (self.optimizer.defaults.keys() - settings) & saved.keys()
         self._progress.setdefault(id(current), copy.deepcopy({key: saved[key] for key in counters}))
-        return plain(saved)
+        return Source(plain(saved))
 
-    def read_state(self, saved: Mapping[str, Any], param: Tensor, group: Group, notes: list[str]) -> Group:
+    def read_state(self, saved: Mapping[str, Any], param: Tensor, source: Source, request: Request) -> Group:
         shapes = _shapes(saved)
         if shapes and param.shape not in shapes.values():  # it is factored or packed, or else another parameter's
-            for name, shape in self._shapes_after_a_step(param, group).items():
+            for name, shape in self._shapes_after_a_step(param, source.group).items():
                 if shapes.get(name, shape) != shape:
                     found = tuple(shapes[name])
-                    raise ValueError(f"its shape is {tuple(param.shape)}, but the saved {name!r} has shape {found}")
+                    raise Misfit(f"its shape is {tuple(param.shape)}, but the saved {name!r} has shape {found}")
         try:
             return copy.deepcopy(dict(saved))
         except NotImplementedError:  # torchao's quantised tensors can be saved, but not cloned

@@ -22,7 +22,6 @@ from torch.optim.optimizer import ParamsT
 
 from .._errors import ConfigError
 from .._numbers import BELOW_ONE, NOT_NEGATIVE, NOT_POSITIVE, Range
-from ..checkpoint.fused import Upstream
 from ..compiler.decay import SCALED
 from ..rules import Rule, State, Value, maximum, mean, sqrt
 from ..rules.rule import Coefficients, Group
@@ -157,7 +156,6 @@ class AdafactorHF(FusedOptimizer):
         "decay_rate": NOT_POSITIVE,
         "beta1": BELOW_ONE._replace(optional=True),
     }
-    _upstream = Upstream(has_extra_state=("RMS",))
 
     def __init__(
         self,

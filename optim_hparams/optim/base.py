@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from .._callers import is_built_inside_zero
 from .._errors import ConfigError, under
 from .._numbers import number, whole_number
-from ..checkpoint.loading import Restorer, load_checkpoint
-from ..checkpoint.saving import hide_new_keys
+from ..checkpoint.loading import load_checkpoint
+from ..checkpoint.restorer import Request, Restorer
+from ..checkpoint.saving import hide_group_names
 from ..params.sharding import FSDP1_HIDES_THE_WHOLE, any_fsdp1_shard
 from ..step.jobs import Part, Policy
 from ..step.record import Record
@@ -120,6 +121,7 @@ class ClippingOptimizer(Optimizer):
             if self._stepper.record is not None:
                 self._stepper.record.begin_step(self.param_groups)
             self._stepper.step(self._parts(), self.param_groups, self._policy())
+            self._note_memory()
         return loss
 
     @contextmanager
@@ -162,6 +164,11 @@ class ClippingOptimizer(Optimizer):
     def _memory(self) -> dict[str, Any]:
         spike_sigma = self.clip.spike_sigma if self.clip else None
         return self._stepper.memory(Policy(spike_sigma=spike_sigma, max_skips=self._max_skips))
+
+    def _note_memory(self) -> None:
+        """Some loaders take from a checkpoint only the keys that the groups have."""
+        for group in self.param_groups[:1]:
+            group.update(self._memory())
 
     def _policy(self) -> Policy:
         clip = self.clip
@@ -214,31 +221,40 @@ class ClippingOptimizer(Optimizer):
         with self._stepper.at_rest(self.param_groups, "state_dict()"):
             for pre_hook in self._optimizer_state_dict_pre_hooks.values():
                 pre_hook(self)
+            self._note_memory()
             checkpoint = self._checkpoint()
-            for group in checkpoint["param_groups"][:1]:
-                group.update(self._memory())
-        hide_new_keys(self, checkpoint)
+        hide_group_names(self, checkpoint)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             checkpoint = post_hook(self, checkpoint) or checkpoint
         return checkpoint
 
     @torch._disable_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any], hparams: str | None = None) -> None:
+    def load_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        hparams: str | None = None,
+        *,
+        strict: bool = True,
+        rename: Callable[[str], str] | None = None,
+    ) -> None:
         """Load a checkpoint, matching state by name where both sides have names. A refused one changes nothing.
 
         Args:
             state_dict: From this class or the one that it stands in for.
             hparams: `"checkpoint"` takes the saved lr, decay and the rest; `"config"` keeps this optimizer's.
                 The default is the first, with a warning where the base lr or the decay differs.
+            strict: If false, state that does not fit starts afresh, with a warning: that of a parameter which has
+                another shape now, or another optimizer.
+            rename: From a saved parameter's name to today's.
         """
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
         with self._stepper.at_rest(self.param_groups, "load_state_dict()"), torch.no_grad():
-            load_checkpoint(
-                self._restorers(), self.param_groups, self.state, state_dict, hparams or self._whose_hparams
-            )
-            self._stepper.recall(next(iter(state_dict["param_groups"]), {}))
+            clip = self.clip.threshold if self.clip is not None and self.clip.type == "norm" else None
+            request = Request(hparams or self._whose_hparams, strict, rename, clip)
+            load_checkpoint(self._restorers(), self.param_groups, self.state, state_dict, request, self._stepper.recall)
+            self._note_memory()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import ConfigError
-from ..checkpoint.loading import FORMAT_VERSION, Restorer
+from ..checkpoint.format import FORMAT_VERSION
+from ..checkpoint.restorer import Restorer
 from ..checkpoint.saving import joined_checkpoint
 from ..checkpoint.unfused import UnfusedRestorer
 from ..params.naming import placeholder_names

@@ -17,8 +17,9 @@ from torch.optim.optimizer import ParamsT
 from .._callers import is_built_inside_zero
 from .._errors import ConfigError, brief, nearest, unknown
 from .._numbers import SHARE, number, plain
-from ..checkpoint.fused import FusedRestorer, Upstream
-from ..checkpoint.loading import FORMAT_VERSION, Restorer
+from ..checkpoint.format import FORMAT_VERSION
+from ..checkpoint.fused import FusedRestorer
+from ..checkpoint.restorer import Restorer
 from ..checkpoint.saving import fused_checkpoint
 from ..compiler.decay import DECOUPLED, L2, STYLES
 from ..params.naming import placeholder_names, split_named
@@ -77,7 +78,6 @@ class FusedOptimizer(ClippingOptimizer):
     _takes_sparse_gradients: ClassVar[bool] = False
     _is_adaptive: ClassVar[bool] = True  # whether the step is not proportional to the gradient
     _needs_more_than_8_bits: ClassVar[Mapping[str, str]] = {}  # switches, each with the reason
-    _upstream: ClassVar[Upstream] = Upstream()
     _exact_arguments: ClassVar[Mapping[str, Any]] = {}  # with these, all of its arithmetic is in fp32
 
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Unpack[TorchOptions]) -> None:
@@ -190,7 +190,7 @@ class FusedOptimizer(ClippingOptimizer):
 
     def _restorers(self) -> list[Restorer]:
         self._groups()
-        return [FusedRestorer(self, self._method(), self._checked_settings, self._upstream)]
+        return [FusedRestorer(self, self._method(), self._checked_settings)]
 
     def _checkpoint(self) -> dict[str, Any]:
         for group in self._groups():

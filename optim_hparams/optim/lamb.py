@@ -21,7 +21,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._numbers import NOT_NEGATIVE, Range
-from ..checkpoint.fused import Upstream
 from ..compiler.decay import SCALED
 from ..rules import Rule, Value, minimum, norm, sqrt, where
 from ..rules.rule import Coefficients, Group
@@ -94,10 +93,6 @@ class Lamb(FusedOptimizer, torch_optimizer.Lamb):
     rule = Rule("lamb", MOMENTS, _lamb_coefficients, direction=_lamb_direction, places_decay=True)
     decay_style = SCALED
     _ranges: ClassVar = {"clamp_value": Range(most=math.inf)}
-    _upstream = Upstream(
-        lacks_settings=("clamp_value", "adam", "debias", "always_adapt", "trust_clip"),
-        has_extra_state=("weight_norm", "adam_norm", "trust_ratio"),
-    )
 
     def __init__(
         self,

@@ -23,7 +23,6 @@ from torch.optim.optimizer import ParamsT
 
 from .._errors import ConfigError, brief, choose, under
 from .._numbers import BELOW_ONE, FINITE, NOT_NEGATIVE
-from ..checkpoint.fused import Upstream
 from ..compiler.decay import SCALED
 from ..rules import Rule, State, Value, maximum, norm
 from ..rules.reductions import MatrixCall, of_shape
@@ -214,7 +213,6 @@ class Muon(FusedOptimizer, _TorchMuon):
         "ns_coefficients": [FINITE] * 3,
         "row_beta": BELOW_ONE._replace(optional=True),
     }
-    _upstream = Upstream(lacks_settings=("ns_dtype", "iteration", "row_beta", "matrices", "split"))
     _exact_arguments: ClassVar = {"ns_dtype": "fp32"}
     _cuts = ""
 

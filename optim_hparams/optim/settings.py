@@ -44,7 +44,8 @@ class Checker:
 
     def check_switches(self, group: Mapping[str, Any], more: Sequence[str] = ()) -> None:
         for key in (*self._switches, *more):
-            if group.get(key, False) not in (True, False):
+            value = group.get(key, False)
+            if getattr(value, "ndim", 0) or value not in (True, False):
                 raise ConfigError(f"expected true or false, got {brief(group[key])}", [key])
 
 

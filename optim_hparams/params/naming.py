@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,8 +26,8 @@ def describe_param(groups: Sequence[Mapping[str, Any]], param: Tensor) -> str:
     return "a parameter"
 
 
-def listing(names: Sequence[object]) -> str:
-    shown = ", ".join(map(brief, names[:_MOST_LISTED]))
+def listing(names: Sequence[object], spell: Callable[[Any], str] = brief) -> str:
+    shown = ", ".join(map(spell, names[:_MOST_LISTED]))
     return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
 
 

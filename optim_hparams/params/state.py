@@ -6,19 +6,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.batch import as_one_row, reduced_shape
-from ..backends.choice import choose_backend
-from ..backends.memory import is_dense, is_plain, repeats_elements, same_order
+from ..backends.batch import reduced_shape
+from ..backends.memory import is_dense, repeats_elements, same_order
 from ..compiler import storage
-from ..compiler.program import BLOCK, HALF_DTYPES, Program, StateLayout, columns_used
-from ..compiler.stages import conversion
+from ..compiler.program import BLOCK, HALF_DTYPES, Program, StateLayout
 from ..rules.rule import Group, Rule
 from ..rules.value import Per
-from .operands import describe, has_values, local, require_memory
+from .eight_bit import Decoded, as_held, check_eight_bit, decode, eight_bit_keys, encode
+from .operands import describe, local, require_memory
 from .sharding import is_dtensor, placed_like, sharded_like
 
 STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "8bit": torch.uint8}
@@ -39,10 +37,6 @@ def state_dtype_for(option: str, param: Tensor) -> torch.dtype:
 
 def state_keys(layouts: Mapping[str, StateLayout]) -> list[str]:
     return [operand.name for name, layout in layouts.items() for operand in storage.operands(name, layout.dtype)]
-
-
-def eight_bit_keys(name: str) -> list[str]:
-    return [operand.name for operand in storage.operands(name, torch.uint8)]
 
 
 def holds(state: Mapping[str, Any], name: str) -> bool:
@@ -78,15 +72,33 @@ def missing_state(program: Program, param: Tensor, state: Mapping[str, Any], gro
     if param.is_complex() and (program.needs_matrix_order or program.has_small_states):
         raise ValueError("it is complex, and a rule that works on rows or matrices takes only real parameters")
     new: dict[str, Any] = {}
-    count, steps = state.get("step"), steps_in(state, program.variant.rule)
+    held = as_held(state, param)
+    count, steps = held.get("step"), steps_in(held, program.variant.rule)
     if not (type(count) is Tensor and count.is_cpu and count.dtype == torch.float32 and not count.is_inference()):
         new["step"] = new_count(steps)
     for name, layout in program.states.items():
-        _check(name, layout, param, state, group)
-        if not fits(name, layout, param, state):
-            new |= dict.fromkeys(key for key in (name, *eight_bit_keys(name)) if key in state)
-            new |= converted(name, layout, param, state, group)
+        _check(name, layout, param, held, group)
+        keys, is_8bit = eight_bit_keys(name), layout.dtype == torch.uint8
+        # Where it is there in both forms, the one that the step does not use has been assigned since.
+        other_form = {key: held[key] for key in ([name] if is_8bit else keys) if held.get(key) is not None}
+        if other_form or not fits(name, layout, param, held):
+            new |= dict.fromkeys(key for key in (name, *keys) if key in state)
+            new |= converted(name, layout, param, other_form or held, group)
+        elif is_8bit and not _shows_the_codes(state.get(name), held[keys[0]], held[keys[1]], param):
+            new[name] = Decoded(held[keys[0]], held[keys[1]], id(param))
+        elif not is_8bit and state[name] is not held[name]:  # it was another state's `Decoded`
+            new[name] = held[name]
     return new
+
+
+def unread_keys(state: Mapping[Any, Any], layouts: Mapping[str, StateLayout]) -> list[Any]:
+    """Those that are no state of the optimizer's, under any setting."""
+    known = {"step", *layouts, *(key for name in layouts for key in eight_bit_keys(name))}
+    return [key for key in state if key not in known]
+
+
+def _shows_the_codes(value: Any, codes: Tensor, scales: Tensor, param: Tensor) -> bool:
+    return isinstance(value, Decoded) and value.codes is codes and value.scales is scales and value.owner == id(param)
 
 
 def _check(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any], group: Group) -> None:
@@ -104,13 +116,6 @@ def _check(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, An
     if codes in state:
         check_eight_bit(name, state)
         require_memory(state[scales], f"its state {scales!r}")
-
-
-def check_eight_bit(name: str, state: Mapping[str, Any]) -> None:
-    codes, scales = (local(state.get(key)) for key in eight_bit_keys(name))
-    is_right = isinstance(scales, Tensor) and (codes.dtype, scales.dtype) == (torch.uint8, torch.int16)
-    if not (is_right and is_dense(codes) and scales.shape == (-(-codes.numel() // BLOCK),)):
-        raise ValueError(f"its 8-bit state {name!r} is damaged: it needs uint8 codes, and an int16 scale for every 64")
 
 
 def fits(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any]) -> bool:
@@ -137,25 +142,29 @@ def converted(
     name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any], group: Group
 ) -> dict[str, Tensor]:
     """New tensors for one state, with what `state` holds of it, or else its starting value."""
-    content = as_floats(name, state) if holds(state, name) else param if layout.start is None else layout.start
+    keys = eight_bit_keys(name)
+
+    def content() -> Any:
+        return as_floats(name, state) if holds(state, name) else param if layout.start is None else layout.start
+
     with torch.inference_mode(False), torch.no_grad():  # so that the state can be changed in any mode
         if layout.dtype != torch.uint8:
-            return {name: _filled(_empty(layout, param, group), content)}
+            return {name: _filled(_empty(layout, param, group), content())}
         codes = torch.zeros_like(param, dtype=torch.uint8, requires_grad=False)
         scales = local(codes).new_ones(-(-local(codes).numel() // BLOCK), dtype=torch.int16)  # with these, all is 0
-        if isinstance(content, Tensor) or content != 0:
-            _convert([local(_filled(torch.empty_like(codes, dtype=torch.float32), content))], [local(codes), scales])
-        return dict(zip(eight_bit_keys(name), (codes, scales)))
+        held = state.get(keys[0]) if state.get(name) is None else None
+        if type(held) is type(codes) is Tensor and same_order(held, codes):  # the blocks are the same
+            codes.copy_(held), scales.copy_(state[keys[1]])
+        elif holds(state, name) or layout.start != 0:
+            encode(_filled(torch.empty_like(codes, dtype=torch.float32), content()), codes, scales)
+        return {name: Decoded(codes, scales, id(param)), **dict(zip(keys, (codes, scales)))}
 
 
 def as_floats(name: str, state: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> Tensor:
     """A state's values. 8-bit ones are decoded, which is exact in bf16 too."""
-    if state.get(name) is not None:
-        return state[name]
-    codes, scales = (state[key] for key in eight_bit_keys(name))
-    floats = torch.empty_like(codes, dtype=dtype)
-    _convert([local(codes), scales.to(local(codes).device).contiguous()], [local(floats)])
-    return floats
+    if isinstance(value := state.get(name), Decoded):
+        return value.floats().to(dtype)
+    return decode(*(state[key] for key in eight_bit_keys(name)), dtype) if value is None else value  # type: ignore[call-arg]
 
 
 def _empty(layout: StateLayout, param: Tensor, group: Group) -> Tensor:
@@ -180,15 +189,3 @@ def _filled(state: Any, content: Any) -> Tensor:
     elif is_dtensor(content) and not is_dtensor(state):
         content = content.full_tensor()
     return state.copy_(content.to_dense() if content.is_sparse else placed_like(content, state))
-
-
-def _convert(source: list[Tensor], target: list[Tensor]) -> None:
-    """Copy between floats and 8-bit codes with their scales. Both lie in memory in the same order."""
-    if not has_values(source[0]):
-        return
-    walk = conversion(source[0].dtype, target[0].dtype)
-    operands = (*storage.operands("source", source[0].dtype), *storage.operands("target", target[0].dtype))
-    tensors = {operand.name: [own] for operand, own in zip(operands, source + target)}
-    obstacle = None if all(map(is_plain, source + target)) else "a subclass"
-    backend = choose_backend("auto", [walk], source[0].device, obstacle)
-    backend.run_once(walk, tensors, as_one_row(source[:1]), np.ones((1, columns_used(walk))))

@@ -17,7 +17,7 @@ class Plateau:
     start: float  # the end of the warm-up, before which metrics say little
 
     def __post_init__(self) -> None:
-        self.factor, self.best, self.bad, self.cooling = 1.0, math.inf if self.mode == "min" else -math.inf, 0, 0
+        self.resume(None)
 
     def __call__(self, step: float) -> float:
         return self.factor
@@ -41,5 +41,7 @@ class Plateau:
     def progress(self) -> tuple[float, float, int, int]:
         return self.factor, self.best, self.bad, self.cooling
 
-    def resume(self, progress: tuple[float, float, int, int]) -> None:
-        self.factor, self.best, self.bad, self.cooling = progress
+    def resume(self, progress: tuple[float, float, int, int] | None) -> None:
+        """With None, it starts afresh."""
+        start = 1.0, math.inf if self.mode == "min" else -math.inf, 0, 0
+        self.factor, self.best, self.bad, self.cooling = progress or start

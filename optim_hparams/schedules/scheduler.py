@@ -19,16 +19,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._callers import is_for_distributed_checkpoint
 from .._errors import fold
 from . import fields
 from .finetuning import intercept_added_groups
 from .plateau import Plateau
 from .position import Position
+from .progress import Progress
 from .shapes import Schedule
 from .tracks import Driver, Track, drivers_of
-
-FORMAT_VERSION = 1
 
 _RESUME_TOLERANCE = 1e-6
 _RESIZED_TOLERANCE = 0.02  # shares of the run are rounded to whole steps, whose size has changed
@@ -44,6 +42,14 @@ class _Account:
     written: dict[str, float]  # what each field held when the scheduler last saw it, so that an edit shows
 
 
+@dataclass
+class _Resume:
+    """The two halves of a checkpoint, which may come in either order. It lasts until the scheduler's next step."""
+
+    progress: Progress | None = None  # the scheduler's
+    saved_lrs: list[float] | None = None  # the optimizer's, until they have been compared with the schedule's
+
+
 class Scheduler(LRScheduler):
     """Sets each group's lr to its `initial_lr` times a factor that depends on the step, and so for other fields.
 
@@ -57,9 +63,6 @@ class Scheduler(LRScheduler):
         plateaus: Those among the schedules that `observe` feeds.
         position: Converts between steps, samples and tokens.
     """
-
-    _is_resized = False  # whether the last load came from a run with another batch size
-    _lrs_once_scheduled: Collection[int] = ()  # until the next step, the groups whose lr the loaded run scheduled
 
     def __init__(
         self,
@@ -77,8 +80,7 @@ class Scheduler(LRScheduler):
         self.max_steps = total_steps  # Accelerate would stop a scheduler that has a `total_steps`
         self._tracks = [*([Track(schedule)] if schedule else []), *tracks]
         self._plateaus, self._position = list(plateaus), position or Position()
-        self._loaded_lrs: list[float] | None = None  # from a checkpoint of the optimizer, until they are compared
-        self._has_loaded = False  # until the next step
+        self._resume = _Resume()
         if schedule is not None and any(group.get("lr") is None for group in optimizer.param_groups):
             raise ValueError(f"this {type(optimizer).__name__} has no lr for a schedule to scale")
         self.optimizer = optimizer
@@ -111,9 +113,9 @@ class Scheduler(LRScheduler):
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def step(self, epoch: int | None = None) -> None:
-        self._finish_loading()
+        self._go_on_without_progress()
+        self._resume = _Resume()
         self._take_in_edits()
-        self._lrs_once_scheduled, self._has_loaded = (), False
         super().step(epoch)  # for its count and its warnings
         self._apply()
 
@@ -129,44 +131,32 @@ class Scheduler(LRScheduler):
     def state_dict(self) -> dict[str, Any]:
         """Only the position: the shapes come from the recipe, and the base values from the optimizer."""
         scheduled = [number for number, account in enumerate(self._accounts) if "lr" in account.drivers]
-        sets_lr = bool(scheduled)
-        more: dict[str, Any] = self._position.seen(self.last_epoch)
-        if 0 < len(scheduled) < len(self._accounts):
-            more["lr_groups"] = scheduled
-        if self._plateaus:
-            more["plateaus"] = [plateau.progress() for plateau in self._plateaus]
-        state = {"format_version": FORMAT_VERSION, "last_epoch": self.last_epoch}
-        if is_for_distributed_checkpoint():  # it takes a tuple as one value, which adds no key
-            return {**state, "sets_lr": (sets_lr, more)}
-        return {**state, "sets_lr": sets_lr, **more}
+        lr_groups = None if scheduled and len(scheduled) == len(self._accounts) else scheduled
+        plateaus = [plateau.progress() for plateau in self._plateaus]
+        return Progress(self.last_epoch, self._position.seen(self.last_epoch), lr_groups, plateaus).saved()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        version, step = state_dict.get("format_version", FORMAT_VERSION), state_dict.get("last_epoch")
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"the scheduler's checkpoint has format version {version!r}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade optim_hparams to load it"
-            )
-        if not isinstance(step, int) or step < 0:
-            raise ValueError(f"a scheduler's state_dict has a step count under `last_epoch`, but this has {step!r}")
-        sets_lr = state_dict.get("sets_lr")
-        sets_lr, more = sets_lr if isinstance(sets_lr, tuple) else (sets_lr, state_dict)
+        """A refused checkpoint changes nothing."""
+        progress = Progress.read(state_dict)
+        if progress.step and len(progress.plateaus) < len(self._plateaus):
+            message = "the scheduler's checkpoint has no `plateaus`, or too few, so the plateau schedule starts afresh"
+            warnings.warn(message, stacklevel=2)
         self._take_in_edits()
-        self.last_epoch = self._position.resume(step, more)
-        self._step_count, self._is_resized = self.last_epoch + 1, self.last_epoch != step
-        for number, plateau in enumerate(self._plateaus):
-            saved = more.get("plateaus", ())
-            plateau.resume(saved[number]) if number < len(saved) else plateau.__post_init__()
-        self._has_loaded = True
-        self._lrs_once_scheduled = more.get("lr_groups", range(len(self.optimizer.param_groups))) if sets_lr else ()
-        self._apply()
-        self._finish_loading()
+        self.last_epoch = self._position.resume(progress.step, progress.seen)
+        self._step_count = self.last_epoch + 1
+        for plateau, saved in zip(self._plateaus, [*progress.plateaus, *[None] * len(self._plateaus)]):
+            plateau.resume(saved)
+        self._resume.progress = progress
+        self._go_on_from(progress)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_tracks" not in state:  # pickled by 0.1.0
             self._tracks, self._plateaus = [Track(self._schedule)] if self._schedule else [], []
-            self._position, self._loaded_lrs, self._has_loaded, self._accounts = Position(), None, False, []
+            self._position, self._accounts = Position(), []
+        if "_resume" not in state:  # or by 0.2.0
+            progress = Progress(self.last_epoch, {}, list(state.get("_lrs_once_scheduled", ())), ())
+            self._resume = _Resume(progress if state.get("_has_loaded") else None, state.get("_loaded_lrs"))
         self._watch_optimizer()
 
     def _open(self, group: dict[str, Any], labels: Collection[str]) -> _Account:
@@ -211,12 +201,8 @@ class Scheduler(LRScheduler):
     def _apply(self, accounts: Sequence[_Account] | None = None) -> None:
         self._update_accounts()
         step = self._position.exact(self.last_epoch)
-        for number, account in enumerate(self._accounts):
+        for account in self._accounts if accounts is None else accounts:
             group = account.group
-            if accounts is not None and not any(account is own for own in accounts):
-                continue
-            if number in self._lrs_once_scheduled and "lr" not in account.drivers and "initial_lr" in group:
-                fields.set_value(group, "lr", float(group["initial_lr"]))
             for field, driver in account.drivers.items():
                 if (base := fields.base_of(group, field)) is None:
                     fields.set_base(group, field, base := fields.value_of(group, field))
@@ -247,7 +233,7 @@ class Scheduler(LRScheduler):
         self._before_step()
 
     def _before_step(self) -> None:
-        self._finish_loading()
+        self._go_on_without_progress()
         if added := self._update_accounts():  # they follow the schedule from their first update
             self._apply(added)
 
@@ -260,29 +246,42 @@ class Scheduler(LRScheduler):
                 fields.set_value(group, field, bases[field])
                 group[fields.UNSCHEDULED] = {key: base for key, base in bases.items() if key in account.drivers}
             account.written = {field: fields.value_of(group, field) for field in account.drivers}
-        self._loaded_lrs = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
-        if self._has_loaded:
-            self._finish_loading()
+        self._resume.saved_lrs = self._lrs()
+        if self._resume.progress is not None:
+            self._go_on_from(self._resume.progress)
 
-    def _finish_loading(self) -> None:
-        """Once both checkpoints are in, or it is clear that only one will be, go on from this scheduler's position."""
-        if self._loaded_lrs is None:
-            return
-        saved, self._loaded_lrs = self._loaded_lrs, None
-        self._take_in_edits()
-        is_edited = [
-            float(group.get("lr") or 0) for group in self.optimizer.param_groups
-        ] != saved and not self._has_loaded
+    def _go_on_from(self, progress: Progress) -> None:
+        """Set the fields for the loaded position. It runs again if the optimizer is loaded afterwards."""
+        self._update_accounts()
+        for number, account in enumerate(self._accounts):
+            was_scheduled = progress.lr_groups is None or number in progress.lr_groups
+            if was_scheduled and "lr" not in account.drivers and "initial_lr" in account.group:
+                fields.set_value(account.group, "lr", float(account.group["initial_lr"]))
         self._apply()
-        tolerance = _RESIZED_TOLERANCE if self._is_resized else _RESUME_TOLERANCE
-        pairs = zip(saved, (float(group.get("lr") or 0) for group in self.optimizer.param_groups))
-        moved = next((pair for pair in pairs if not math.isclose(*pair, rel_tol=tolerance)), None)
-        if moved is not None and not is_edited:
-            cause = "the schedule or the run's length is not the saved run's"
-            if not self._has_loaded:
-                cause = "the optimizer was loaded without the scheduler. Load the scheduler's state_dict too"
-            message = f"the checkpoint was saved at lr {moved[0]:.4g}, but step {self.last_epoch} has {moved[1]:.4g}"
-            warnings.warn(f"{message}: {cause}", stacklevel=3)
+        tolerance = _RESUME_TOLERANCE if progress.step == self.last_epoch else _RESIZED_TOLERANCE
+        self._warn_if_lr_moved(tolerance, "the schedule or the run's length is not the saved run's")
+
+    def _go_on_without_progress(self) -> None:
+        """Before a step, in case only the optimizer has been loaded."""
+        if self._resume.saved_lrs is None:
+            return
+        if self._lrs() != self._resume.saved_lrs:  # the user has set the lr since, and expects it to move
+            self._resume.saved_lrs = None
+        self._take_in_edits()
+        self._apply()
+        cause = "the optimizer was loaded without the scheduler. Load the scheduler's state_dict too"
+        self._warn_if_lr_moved(_RESUME_TOLERANCE, cause)
+
+    def _warn_if_lr_moved(self, tolerance: float, cause: str) -> None:
+        saved_lrs, self._resume.saved_lrs = self._resume.saved_lrs or [], None
+        for saved, now in zip(saved_lrs, self._lrs()):
+            if not math.isclose(saved, now, rel_tol=tolerance):
+                message = f"the checkpoint was saved at lr {saved:.4g}, but step {self.last_epoch} has {now:.4g}"
+                warnings.warn(f"{message}: {cause}", stacklevel=4)
+                return
+
+    def _lrs(self) -> list[float]:
+        return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
 
 
 def _labels_of_added(group: dict[str, Any]) -> list[str]:

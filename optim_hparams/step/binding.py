@@ -5,6 +5,7 @@ This is slow, and happens when a parameter first has a gradient. It happens agai
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,10 +22,11 @@ from ..backends.memory import overlapping
 from ..compiler.coefficients import all_coefficients, signature_of
 from ..compiler.program import HALF_DTYPES, Program, Variant
 from ..compiler.stages import compile_program
+from ..compiler.trace import state_layouts
 from ..params.naming import describe_param
 from ..params.operands import check_gradient, check_parameter, conformed, kernel_obstacle, local
 from ..params.sharding import FSDP1_HIDES_THE_WHOLE, is_dtensor, is_fsdp1_shard
-from ..params.state import missing_state, state_dtype_for, state_keys, steps_in
+from ..params.state import missing_state, state_dtype_for, state_keys, steps_in, unread_keys
 from ..rules.rule import Group, Rule
 from .guards import make_guard
 from .numbers import Cohorts
@@ -74,6 +76,10 @@ class Bucket:
     is_sharded: bool
     is_held: bool  # at lr_mult 0, a parameter gets its state and no update
 
+    @functools.cached_property
+    def eight_bit_names(self) -> list[str]:
+        return [name for name, layout in self.checked_for.states.items() if layout.dtype == torch.uint8]
+
     def can_switch_to(self, program: Program) -> bool:
         """Whether what was checked at binding is enough for `program` too."""
         known = self.checked_for
@@ -95,13 +101,24 @@ class Binding:
         size = len(params)
         # The count and the parameter, then codes and scales for the rule's states, the compensation and the average.
         width = 2 + 2 * (len(method.rule.states) + 2)
-        sizes = np.zeros(size, np.int64)
+        sizes, key_counts = np.zeros((2, size), np.int64)
         guards, counts, placements, whole_shapes = np.empty((4, size), object)
         shapes = np.zeros((size, 3), np.int64)
         addresses, self._bytes_written = np.zeros((2, size, width), np.int64)  # the bytes from each address on
         self.everyone = Roster(
-            np.arange(size), params, numbers, guards, counts, placements, shapes, whole_shapes, sizes, addresses
+            np.arange(size),
+            params,
+            numbers,
+            guards,
+            counts,
+            placements,
+            shapes,
+            whole_shapes,
+            sizes,
+            key_counts,
+            addresses,
         )
+        self._unread: set[Any] = set()  # the keys of the state that have been warned of
         self._buckets: dict[Bucket, int] = {}  # each with its number
         self._bucket_of = np.full(size, _UNBOUND)
         self._rosters: Recent[list[tuple[Bucket, Roster]]] = Recent()
@@ -164,6 +181,12 @@ class Binding:
             raise ValueError(f"{method.owner} needs norms of the whole tensor, but {FSDP1_HIDES_THE_WHOLE}")
 
         new = missing_state(program, param, state, settings)
+        for key in set(unread_keys(state, state_layouts(program.variant))) - self._unread:
+            self._unread.add(key)
+            where, own = describe_param(self.groups, param), ", ".join(program.states) or "none"
+            message = f"the state of {where} holds {key!r}, which {method.owner} never reads. Its own states are: {own}"
+            warnings.warn(message, stacklevel=2)
+        noted.key_counts[position] = len({**state, **new}) - sum(value is None for value in new.values())
         count = new["step"] if "step" in new else state["step"]
         keys = tuple(state_keys(program.states))
         written = [weight, *(local(new.get(key, state.get(key))) for key in keys)]

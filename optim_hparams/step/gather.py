@@ -60,15 +60,15 @@ class FusedPart:
 
     def _unchanged(self, bucket: Bucket, roster: Roster, grads: Gradients) -> Gathered | None:
         """Those of the roster, if any, whose tensors have the layouts and addresses that they were bound with."""
-        tensors, counts = self._columns(bucket, roster, grads, {})
-        is_placed: Any = True
+        tensors, states = self._columns(bucket, roster, grads, {})
+        is_as_noted = roster.have_no_new_state(states, bucket.eight_bit_names)
         if bucket.is_sharded:
-            is_placed = roster.are_placed_alike(tensors[GRAD])
+            is_as_noted &= roster.are_placed_alike(tensors[GRAD])
             tensors = {name: list(map(getattr, own, repeat("_local_tensor"), own)) for name, own in tensors.items()}
         own_grads, *written = tensors.values()
         addresses = AddressesOf(tensors)
-        is_same, addresses[GRAD] = roster.confirm(counts, own_grads, written)
-        is_same &= is_placed
+        is_same, addresses[GRAD] = roster.confirm(list(map(dict.get, states, repeat("step"))), own_grads, written)
+        is_same &= is_as_noted
         if is_same.all():
             return self._gathered(bucket, roster, tensors, addresses, {})
         return self._unchanged(bucket, roster.only(is_same), grads) if is_same.any() else None
@@ -94,13 +94,13 @@ class FusedPart:
     def _columns(
         self, bucket: Bucket, roster: Roster, grads: Gradients, new_state: NewState
     ) -> tuple[dict[str, list[Any]], list[Any]]:
-        """Under each operand's name, what every parameter now has there. And their step counts."""
+        """Under each operand's name, what every parameter now has there. And their whole states."""
         states: list[Any] = list(map(self.state.get, roster.param_list, repeat(_NO_STATE)))
         if new_state:
             states = [own | new_state.get(position, _NO_STATE) for position, own in zip(roster.position_list, states)]
         tensors = {GRAD: list(map(grads.__getitem__, roster.position_list)), PARAM: roster.param_list}
         tensors |= {name: list(map(dict.get, states, repeat(name))) for name in bucket.state_keys}
-        return tensors, list(map(dict.get, states, repeat("step")))
+        return tensors, states
 
     def _gathered(
         self, bucket: Bucket, roster: Roster, tensors: dict[str, Any], addresses: AddressesOf, new_state: NewState

@@ -36,6 +36,7 @@ class Roster:
     shapes: np.ndarray  # as stacks of matrices
     whole_shapes: np.ndarray  # as tuples, before any sharding
     sizes: np.ndarray
+    key_counts: np.ndarray  # of each one's state
     addresses: np.ndarray
     serial: int = field(default_factory=count().__next__, init=False)  # names it, without keeping it alive
     _column_guards: list[Any] | None = field(default=None, init=False)  # None until the first check
@@ -61,6 +62,14 @@ class Roster:
 
     def are_placed_alike(self, grads: Sequence[Any]) -> np.ndarray:
         return _flags(map(eq, map(getattr, grads, repeat("placements"), repeat(None)), self.placements))
+
+    def have_no_new_state(self, states: Sequence[dict[str, Any]], eight_bit_names: Sequence[str]) -> np.ndarray:
+        """Whether no key has been added, and no 8-bit state's `Decoded` has been replaced."""
+        is_same = np.fromiter(map(len, states), np.int64, len(states)) == self.key_counts
+        for name in eight_bit_names:
+            owners = map(getattr, map(dict.get, states, repeat(name)), repeat("owner"), repeat(None))
+            is_same &= _flags(map(eq, owners, map(id, self.param_list)))
+        return is_same
 
     def confirm(self, counts: list[Any], grads: list[Any], written: list[list[Any]]) -> tuple[np.ndarray, np.ndarray]:
         """A flag for each parameter, and their gradients' addresses. Nothing has changed if all flags are set.

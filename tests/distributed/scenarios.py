@@ -23,6 +23,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from optim_hparams import Clip, ConfigError, Recipe, optim
+from tests.checkpoint import ways
 from tests.helpers import assert_identical, noise
 
 # torch 2.6 lacks two no-ops that FSDP2 calls on the CPU, and its second gather there upsets autograd.
@@ -366,12 +367,19 @@ def hybrid_sharding(folder):
     )
 
 
+def every_way_to_save_resumes_shards(folder):
+    for number, (way, kind, extra) in enumerate(ways.PAIRWISE):
+        shard = functools.partial(fully_shard, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        ways.assert_resumes(way, kind, extra, folder / f"way_{number}", shard)
+
+
 SCENARIOS = {
     2: [ddp, replicas_round_alike, fsdp2, tensor_parallel, all_ranks_skip_together_after_one_collective, zero,
         fsdp1_is_refused, fsdp1_is_refused_when_it_wraps_after_the_optimizer_was_built, save_for_one_process,
         rules_with_norms_see_whole_tensors, rules_with_norms_resume_from_four_ranks,
         one_message_a_stage_and_each_matrix_once, stepping_in_backward, eight_bit_state_resumes_exactly,
-        averages_of_sharded_weights, all_ranks_skip_a_spike_that_one_of_them_sees, recorded_norms_are_of_whole_tensors],
+        averages_of_sharded_weights, all_ranks_skip_a_spike_that_one_of_them_sees, recorded_norms_are_of_whole_tensors,
+        every_way_to_save_resumes_shards],
     4: [mixed_meshes, hybrid_sharding, rules_with_norms_see_whole_tensors, rules_with_norms_on_a_grid],
 }  # fmt: skip
 

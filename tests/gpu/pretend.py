@@ -31,6 +31,7 @@ class Seen:
 
     operations: Counter = dataclasses.field(default_factory=Counter)  # launches, copies and torch's own, but no views
     waits: list = dataclasses.field(default_factory=list)  # for work that was queued inside the block
+    peak_bytes: int = 0  # on the device
 
 
 class PretendGpu:
@@ -39,11 +40,14 @@ class PretendGpu:
         self._on_device, self._pinned = weakref.WeakSet(), weakref.WeakSet()
         self._target = None  # the device that the call in progress was told to make its result on
         self._queued = 0  # operations so far
-        self._seen, self._queued_before = Seen(), 0
+        self._seen, self._queued_before, self._is_watching = Seen(), 0, False
         self._reachable = np.zeros((0, 2), np.uint64)
 
     def holds(self, tensor):
         return _has_memory(tensor) and tensor.untyped_storage() in self._on_device
+
+    def bytes_in_use(self):
+        return sum(storage.nbytes() for storage in self._on_device)
 
     def is_pinned(self, tensor):
         return _has_memory(tensor) and tensor.untyped_storage() in self._pinned
@@ -51,8 +55,9 @@ class PretendGpu:
     @contextlib.contextmanager
     def watching(self):
         self._seen, self._queued_before = (seen := Seen()), self._queued
+        self._is_watching = True
         yield seen
-        self._seen = Seen()
+        self._seen, self._is_watching = Seen(), False
 
     @contextlib.contextmanager
     def installed(self, monkeypatch):
@@ -207,6 +212,8 @@ class _Operations(TorchDispatchMode):
             if not function.is_view and (gpu._target == "cuda" if gpu._target else uses_device):
                 made = (own for own in tree_leaves(result) if isinstance(own, Tensor) and _has_memory(own))
                 gpu._on_device.update(own.untyped_storage() for own in made if not any(own is old for old in given))
+                if gpu._is_watching:
+                    gpu._seen.peak_bytes = max(gpu._seen.peak_bytes, gpu.bytes_in_use())
             return result
 
     def _check_mixture(self, name, args, given, on_host):

@@ -186,3 +186,17 @@ def test_a_planted_host_tensor_is_seen(gpu, monkeypatch):
         Run(RECIPES["adafactor"], "cuda").train([0])
     with pytest.raises(RuntimeError, match="two devices"):
         torch.ones(3, device="cuda") + torch.ones(3)
+
+
+@pytest.mark.parametrize("state_dtype", ["fp32", "8bit"])
+def test_loading_from_the_host_needs_no_room_for_a_second_state(state_dtype, gpu):
+    shapes = [(64, 64)] * 8
+    on_host, params = random_params(shapes), on_gpu(random_params(shapes))
+    source, optimizer = (optim.AdamW(own, state_dtype=state_dtype) for own in (on_host, params))
+    train(source, on_host, 3), train(optimizer, params, 1)
+    before = gpu.bytes_in_use()
+    with gpu.watching() as seen:
+        optimizer.load_state_dict(source.state_dict())
+    assert seen.peak_bytes - before <= 2 * 4 * 64 * 64
+    torch.testing.assert_close(snapshot(optimizer)[1], snapshot(source)[1], rtol=0, atol=0, check_device=False)
+    assert all(state.get("exp_avg_codes", state["exp_avg"]).is_cuda for state in optimizer.state.values())

@@ -1,0 +1,73 @@
+"""What differs between optimizers in loading."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .format import Group
+
+
+class Misfit(ValueError):
+    """The saved state is sound, but not for this parameter or this optimizer."""
+
+
+@dataclass
+class Request:
+    """How one load was asked for, and what it has to tell the user."""
+
+    hparams: str | None
+    strict: bool
+    rename: Callable[[str], str] | None
+    clip: float | None  # the global norm that the optimizer clips at
+    notes: list[str] = field(default_factory=list)
+
+
+class Source(NamedTuple):
+    """A saved group."""
+
+    group: Group  # in this optimizer's terms
+    respell: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict  # puts its parameters' state in those terms too
+
+
+class Staged(NamedTuple):
+    """What one optimizer is to get."""
+
+    groups: list[Group]  # the values to set in each of its groups
+    state: dict[Tensor, Group]
+    other_state: dict[Any, Any]  # under keys that are no parameters
+
+
+class Restorer(ABC):
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer: Optimizer = optimizer
+
+    @abstractmethod
+    def read_group(self, saved: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
+        """`sample` is the state of one of the saved group's parameters, or empty."""
+
+    @abstractmethod
+    def read_state(self, saved: Mapping[str, Any], param: Tensor, source: Source, request: Request) -> Group:
+        """One parameter's state, checked."""
+
+    def prepare(self, staged: Staged, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
+        """The last call that may fail. It gives the function that makes the change, which cannot."""
+
+        def commit() -> None:
+            for group, new in zip(self.optimizer.param_groups, staged.groups):
+                group.update(new)
+            self.optimizer.state.update({**staged.other_state, **staged.state})
+
+        return commit
+
+    def check_tag(self, saved: Group, current: Group) -> None:
+        if saved.get("rule", current["rule"]) != current["rule"]:
+            raise Misfit(
+                f"the checkpoint holds the state of {saved['rule']!r}, "
+                f"but {type(self.optimizer).__name__} runs the rule {current['rule']!r}"
+            )
