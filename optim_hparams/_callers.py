@@ -8,7 +8,8 @@ import sys
 
 def _modules_up_to(module: str) -> list[str] | None:
     """Those of the calls that lie between one in `module` and this. None if there is no such call."""
-    between, frame = [], inspect.currentframe() if module in sys.modules else None
+    between: list[str] = []
+    frame = inspect.currentframe() if module in sys.modules else None
     while frame is not None:
         if f"{(name := str(frame.f_globals.get('__name__')))}.".startswith(f"{module}."):
             return between

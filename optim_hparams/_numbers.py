@@ -14,7 +14,7 @@ from torch import Tensor
 from ._errors import ConfigError, brief
 
 _LARGEST = sys.float_info.max
-_JUST_BELOW_ONE = math.nextafter(1.0, 0.0)
+_JUST_ABOVE_ZERO, _JUST_BELOW_ONE = math.nextafter(0.0, 1.0), math.nextafter(1.0, 0.0)
 
 
 class Range(NamedTuple):
@@ -24,11 +24,14 @@ class Range(NamedTuple):
 
     def __str__(self) -> str:
         upper = {_LARGEST: "finite", _JUST_BELOW_ONE: "below 1"}.get(self.most, f"at most {self.most:g}")
-        bounds = [f"at least {self.least:g}"] * (self.least > -_LARGEST) + [upper] * (self.most < math.inf)
-        return " and ".join(bounds)
+        lower = "above 0" if self.least == _JUST_ABOVE_ZERO else f"at least {self.least:g}"
+        return " and ".join(
+            text for text, holds in ((lower, self.least > -_LARGEST), (upper, self.most < math.inf)) if holds
+        )
 
 
 NOT_NEGATIVE, SHARE, BELOW_ONE = Range(), Range(most=1.0), Range(most=_JUST_BELOW_ONE)
+POSITIVE, BETWEEN_0_AND_1 = Range(_JUST_ABOVE_ZERO), Range(_JUST_ABOVE_ZERO, _JUST_BELOW_ONE)
 FINITE, NOT_POSITIVE = Range(-_LARGEST), Range(-_LARGEST, 0.0)
 
 
@@ -47,6 +50,11 @@ def whole_number(key: str, value: Any, least: int) -> int:
     if number(key, value, Range(least)) % 1:
         raise ConfigError(f"expected a whole number, got {value}", [key])
     return int(value)
+
+
+def lr_in_effect(group: Mapping[str, Any]) -> float:
+    """The lr to log. Prodigy's is only a factor on its own estimate."""
+    return float(group.get("lr") or 0) * (group["d"] if group.get("rule") == "prodigy" else 1)
 
 
 def plain(value: Any) -> Any:

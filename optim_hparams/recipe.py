@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import dataclasses
 import functools
 import math
@@ -13,14 +14,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
 from ._errors import ConfigError, choose, under
 from ._files import atomic_write
-from .config import arguments, interpolation, reading, yaml_io
+from .config import arguments, flat, interpolation, reading, yaml_io
 from .config.formats import dump
 from .config.node import Node
 from .groups import Plan
+from .groups.inventory import Modules
 from .groups.planner import make_plan
 from .hparams import ClipHparams, KernelHparams, OptimizerHparams, ParamGroupsHparams, SchedulerHparams
 from .hparams import optimizer_registry as registry
@@ -39,6 +39,7 @@ from .optim.combined import Combined
 from .schedules import Scheduler, shapes
 from .schedules.time import Clock, parse_time
 from .schedules.tracks import EXEMPT
+from .step.jobs import Groups
 
 
 @dataclasses.dataclass
@@ -96,7 +97,7 @@ class Recipe:
     @classmethod
     def load(
         cls,
-        source: reading.Source,
+        source: Recipe | reading.Source,
         overrides: Iterable[str] | Mapping[str, Any] = (),
         *,
         section: str | None = None,
@@ -106,7 +107,8 @@ class Recipe:
         """Read a recipe, in our own form or another tool's.
 
         Args:
-            source: A YAML, JSON or TOML file, a mapping (OmegaConf's too), or transformers' `TrainingArguments`.
+            source: A YAML, JSON or TOML file, a mapping (OmegaConf's too, or what `to_flat` gave), a `Recipe`, or
+                transformers' `TrainingArguments`.
             overrides: Command-line words such as `["--lr", "1e-4"]`, or dotted keys with values. They beat the source.
             section: The dotted path of the block to read, where there are several.
             dialect: Whose file it is, where its shape leaves a doubt.
@@ -115,6 +117,7 @@ class Recipe:
         Raises:
             ConfigError: With the file, line and key of whatever is wrong.
         """
+        source = source.to_dict() if isinstance(source, Recipe) else source
         return cls._from_reading(reading.read(source, overrides, Lookup(), section, dialect, ignore))
 
     @classmethod
@@ -132,11 +135,12 @@ class Recipe:
         arguments.add_arguments(parser, _fields_for_flags)
 
     @classmethod
-    def from_args(cls, args: argparse.Namespace, *, ignore: Iterable[str] = ()) -> Recipe:
-        """The recipe that the flags from `add_arguments` describe."""
+    def from_args(cls, args: argparse.Namespace, *, ignore: Iterable[str] = (), section: str | None = None) -> Recipe:
+        """The recipe that the flags from `add_arguments` describe. `section` stands in for that flag."""
         source = args.recipe_file or {}
         overrides = getattr(args, "recipe_overrides", ())
-        return cls.load(source, overrides, section=args.recipe_section, dialect=args.recipe_dialect, ignore=ignore)
+        section = section or args.recipe_section
+        return cls.load(source, overrides, section=section, dialect=args.recipe_dialect, ignore=ignore)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data with every default written out. Loading it gives an equal recipe."""
@@ -154,7 +158,14 @@ class Recipe:
 
     def to_flat(self) -> dict[str, bool | int | float | str]:
         """Dotted keys with plain scalars, for TensorBoard's and W&B's tables of hyperparameters."""
-        return dict(_flattened(self._sections(), ()))
+        sections = copy.deepcopy(self._sections())
+        rules = sections["param_groups"]["rules"].values()
+        for rule in rules:
+            rule.update({key: flat.UNSET for key, value in rule.items() if value is None})
+        for name, fields in (pair for own in (sections, *rules) for pair in own.get("optimizer", {}).items()):
+            defaults = Lookup().defaults(name)
+            fields.update({key: flat.UNSET for key in fields if fields[key] is None and defaults[key] is not None})
+        return dict(flat.flattened(sections))
 
     def to_yaml(self) -> str:
         return yaml_io.dump(self.to_dict())
@@ -165,14 +176,14 @@ class Recipe:
         with atomic_write(path) as stream:
             stream.write(text.encode())
 
-    def plan(self, model: nn.Module) -> Plan:
+    def plan(self, model: Modules) -> Plan:
         """Each parameter's lr and decay, and why. It changes nothing, and takes a model on the meta device."""
         with _placed(self._written):
             return self._plan(model)[0]
 
     def build(
         self,
-        model: nn.Module,
+        model: Modules,
         total_steps: int | None = None,
         steps_per_epoch: int | None = None,
         batch_size: int | None = None,
@@ -183,7 +194,7 @@ class Recipe:
         """The optimizer and its scheduler. Frozen parameters get `requires_grad` off, once nothing can fail.
 
         Args:
-            model: Bare or wrapped.
+            model: Bare or wrapped, or a mapping of modules, whose parameters go under its names.
             total_steps: The run's length; by default `max_duration`.
             steps_per_epoch: For times in `ep`.
             batch_size: Samples per step over all processes, for times in `sp`.
@@ -199,10 +210,10 @@ class Recipe:
         return self._build(model, clock, resume, always_ours=resume is not None)
 
     def _build(
-        self, model: nn.Module, clock: Clock, resume: str | None, always_ours: bool
+        self, model: Modules, clock: Clock, resume: str | None, always_ours: bool, given_groups: Groups = ()
     ) -> tuple[ClippingOptimizer, Scheduler]:
         with _placed(self._written):
-            plan, grouping = self._plan(model)
+            plan, grouping = self._plan(model, given_groups)
             times = self._timetable(self._clock(clock))
             if clock.total_steps is None and self.max_duration is not None:
                 times = times._replace(units={parse_time(self.max_duration).unit})
@@ -219,7 +230,7 @@ class Recipe:
         return optimizer, scheduler
 
     def _build_for_trainer(
-        self, model: nn.Module, sizes: Mapping[str, Any], resume: str | None
+        self, model: Modules, sizes: Mapping[str, Any], resume: str | None
     ) -> tuple[ClippingOptimizer, Scheduler]:
         """For a trainer that knows the run's length, and that logs the gradient norm."""
         if sizes["total_steps"] is not None and self.max_duration is not None:
@@ -229,14 +240,14 @@ class Recipe:
                     message = f"the trainer's {sizes['total_steps']} steps replace the recipe's max_duration"
                     warnings.warn(f"{message} of {self.max_duration}, which is {own} steps", stacklevel=3)
         optimizer, scheduler = self._build(model, Clock(**sizes), resume, always_ours=True)
-        optimizer._reports_norm = True
+        optimizer._reports_norm, optimizer._hparams_keyword = True, "resume"
         return optimizer, scheduler
 
-    def _plan(self, model: nn.Module) -> tuple[Plan, Grouping]:
+    def _plan(self, model: Modules, given_groups: Groups = ()) -> tuple[Plan, Grouping]:
         with under("param_groups"):
             grouping = Grouping(self.param_groups, self.optimizer)
-            plan = make_plan(model, grouping.spec, grouping.main)
-        plan._state_bytes = state_bytes(grouping.optimizers, self.kernel)
+            plan = make_plan(model, dataclasses.replace(grouping.spec, given_groups=given_groups), grouping.main)
+        plan._state_bytes = state_bytes(grouping.optimizers, self.kernel, self.scheduler)
         return plan, grouping
 
     def _clock(self, clock: Clock) -> Clock:
@@ -262,16 +273,7 @@ def as_recipe(given: Recipe | str | os.PathLike[str] | Mapping[str, Any]) -> Rec
 
 def labels_of(plan: Plan) -> list[list[str]]:
     """For each group, the names by which a schedule's `only` can pick it."""
-    return [[*group.rules, *[EXEMPT] * group.is_exempt] for group in plan._groups]
-
-
-def _flattened(data: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    """What is unset or empty is left out, since TensorBoard takes neither."""
-    if isinstance(data, dict | list):
-        for key, item in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _flattened(item, (*path, str(key)))
-    elif data is not None:
-        yield ".".join(path), data
+    return [[*group.rules, EXEMPT] if group.is_exempt else list(group.rules) for group in plan._groups]
 
 
 @contextmanager
@@ -287,17 +289,18 @@ def _placed(sections: Node | None) -> Iterator[None]:
 
 def _fields_for_flags(
     file: str | None, section: str | None, dialect: str | None, optimizer: str | None
-) -> tuple[str | None, dict[str, arguments.Field]]:
+) -> tuple[str | None, dict[str, arguments.Field], set[str]]:
     """The chosen optimizer's fields. Until one is known, those of all built-in ones."""
-    lookup = Lookup()
+    lookup, of_file = Lookup(), set()
 
     def fields_of(name: str) -> dict[str, arguments.Field]:
         return {key: arguments.Field(default, lookup.help(name)[key]) for key, default in lookup.defaults(name).items()}
 
     with suppress(ConfigError):  # it is reported when the recipe is loaded
+        of_file = set() if file is None else reading.leading_keys(file, lookup)
         if optimizer is None and file is not None:
             chosen = reading.read(file, (), lookup, section, dialect).sections.children["optimizer"]
             optimizer = chosen.value if isinstance(chosen.value, str) else next(iter(chosen.children), None)
         if optimizer is not None:
-            return optimizer, fields_of(optimizer)
-    return None, {key: field for name in BUILT_IN for key, field in fields_of(name).items()}
+            return optimizer, fields_of(optimizer), of_file
+    return None, {key: field for name in BUILT_IN for key, field in fields_of(name).items()}, of_file

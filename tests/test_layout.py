@@ -21,14 +21,14 @@ MAY_IMPORT = {
     "optim": {"foreign", "schedules", "checkpoint", "step", "params", "backends", "compiler", "rules"},
     "groups": set(),
     "schedules": set(),
-    "hparams": {"optim", "checkpoint", "params", "compiler", "groups", "schedules"},
-    "config": set(),
+    "hparams": {"rules", "optim", "checkpoint", "params", "compiler", "groups", "schedules"},
+    "config": {"foreign"},
     **dict.fromkeys(SHARED, frozenset()),
 }
 for name in ("recipe", "compat", "integrations", "trainer", "cli", "__main__", "__init__"):
     MAY_IMPORT[name] = {*MAY_IMPORT, "__version__"}
 ONLY_IN = {"yahp": "hparams", "numba": "backends", "triton": "backends", "hydra": "config"}
-ONLY_IN |= {"transformers": "integrations", "lightning": "integrations"}
+ONLY_IN |= {"transformers": "integrations", "lightning": "integrations", "axolotl": "integrations"}
 
 
 def imported_by(path):

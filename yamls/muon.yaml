@@ -3,7 +3,7 @@ optimizer:
   adamw: {lr: 3e-3, weight_decay: 0.01}
 
 param_groups:
-  no_decay: [bias, norm, embedding]
+  no_decay: [bias, norm, embedding, marked]
   rules:
     hidden_matrices:
       kind: hidden_matrix  # every matrix but the embeddings and the head

@@ -25,7 +25,7 @@ TILE_ROWS = 512  # fewer would make the columns' partial sums a noticeable share
 
 
 def table_width(walk: Pass) -> int:
-    return ADDRESSES + len(walk.operands) + len(walk.sums) * walk.is_tiled
+    return ADDRESSES + len(walk.operands) + (len(walk.sums) if walk.is_tiled else 0)
 
 
 class KernelBackend(Backend):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +22,8 @@ from ..compiler.trace import state_layouts
 from ..foreign.table import by_checkpoint
 from ..params.eight_bit import check_eight_bit, eight_bit_keys, eight_bit_names
 from ..params.operands import local
-from ..params.state import converted, holds, new_count, state_shape, steps_in
+from ..params.pinned import Pinned, Size
+from ..params.state import STORAGE_KEYS, converted, holds, is_on_host, new_count, pinned_size, state_shape, steps_in
 from ..schedules.fields import UNSCHEDULED, unscheduled
 from ..step.binding import Method
 from .format import FORMAT_WITH_8_BITS, Group, is_unsaved
@@ -30,7 +32,7 @@ from .restorer import Misfit, Request, Restorer, Source, Staged
 # A group may lack these, as older versions do.
 _ADDED_LATER = (
     "maximize", "decoupled_weight_decay", "foreach", "fused", "capturable", "differentiable",
-    "cautious", "cautious_decay", "ema_decay",
+    "cautious", "cautious_decay", "ema_decay", "ema_warmup",
 )  # fmt: skip
 # In a checkpoint without our tag, each of these gives another optimizer away.
 _TELLTALE = ("betas", "amsgrad", "nesterov", "centered", "lr_in_momentum")
@@ -45,7 +47,9 @@ class FusedRestorer(Restorer):
         super().__init__(optimizer)
         self._method, self._name, self._check = method, method.owner, check
         self._style_of: Callable[[Group], str] = optimizer.decay_style_of
-        self._once_there_is_room: list[tuple[Tensor, str, Callable[[], Group]]] = []
+        self._once_there_is_room: list[tuple[Tensor, str, Callable[[Pinned], Group]]] = []
+        self._to_pin: list[tuple[Tensor, str, Callable[[Pinned], Group]]] = []
+        self._pinned_sizes: list[Size] = []
 
     def read_group(self, saved: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
         if saved.get("rule") != current["rule"] and fold(saved.get("rule")) == fold(current["rule"]):
@@ -56,16 +60,22 @@ class FusedRestorer(Restorer):
             source = Source(self._read_tagged(plain(saved), current, request))
         else:
             source = self._read_untagged(plain(saved), sample, current, request)
-        saved = source.group
+        storage = {key: current[key] for key in ("params", *STORAGE_KEYS) if key in current}
+        saved = {key: value for key, value in source.group.items() if key not in STORAGE_KEYS} | storage
+        progress = {name: saved.pop(name, None) for name in self._method.rule.kept}
+        for name, value in progress.items():
+            if not isinstance(value, int | float) or not math.isfinite(value):
+                raise ValueError(f"the checkpoint's `{name}` is {brief(value)}, and {self._name} needs a number")
         with under("the checkpoint"):
             self._check({**current, **saved})
         theirs, ours = saved.pop("decay_style", None), self._style_of({**current, **saved})
         if theirs not in (None, ours) and request.hparams != "config":
             raise ValueError(
                 f"the checkpoint's `decay_style` is {DESCRIPTIONS.get(theirs, brief(theirs))}, but {self._name} has "
-                f"{DESCRIPTIONS[ours]}. Pass hparams='config' to keep its moments under the configured settings"
+                f"{DESCRIPTIONS[ours]}"
+                + request.advice("Pass {0}='config' to keep its moments under the configured settings")
             )
-        return source._replace(group={**saved, "decay_style": ours})
+        return source._replace(group={**saved, "decay_style": ours}, progress=progress)
 
     def _read_tagged(self, saved: Group, current: Group, request: Request) -> Group:
         expected = [*self.optimizer.defaults, *_OURS]
@@ -85,7 +95,7 @@ class FusedRestorer(Restorer):
         if lacking or odd:
             clues = [f"{verb} {', '.join(keys)}" for verb, keys in (("lack", lacking), ("have", odd)) if keys]
             raise Misfit(f"the checkpoint is not from {self._name}: its groups {' and '.join(clues)}")
-        if foreign and saved.get("clip") not in (None, request.clip):
+        if foreign and saved.get("clip") is not None and request.clip is None:
             clip = saved["clip"]
             request.notes.append(f"{foreign.library}'s optimizer also clipped the global norm: set clip={clip} here")
         if saved["lr"] is None:
@@ -101,7 +111,8 @@ class FusedRestorer(Restorer):
                 raise ValueError(
                     f"the checkpoint does not say its decay style, and its weight_decay {decay:g} is not the "
                     f"configured {current['weight_decay']:g}. {self._name} would multiply weights by {1 - decay:g} "
-                    "every step. Pass hparams='config' to keep the configured value, or 'checkpoint' to take that one"
+                    "every step"
+                    + request.advice("Pass {0}='config' to keep the configured value, or 'checkpoint' to take that one")
                 )
         elif decay and "decoupled_weight_decay" in saved:
             saved["decay_style"] = SCALED if saved["decoupled_weight_decay"] else L2
@@ -130,7 +141,7 @@ class FusedRestorer(Restorer):
             held = {key: rest.pop(key) for key in (name, *eight_bit_keys(name)) if key in rest}
             is_add_on = name not in method.rule.states
             has_fallen_behind = is_add_on and name == AVERAGE and group.get("ema_decay") is None
-            if held and is_add_on and name == COMPENSATION and method.rounding != "kahan":
+            if held and is_add_on and name == COMPENSATION and settings["storage"].rounding != "kahan":
                 request.notes.append("the checkpoint's Kahan compensation is dropped, since rounding is not 'kahan'")
             elif held and not has_fallen_behind:
                 _check_saved(name, held, param, state_shape(layout, param.shape, settings))
@@ -155,24 +166,32 @@ class FusedRestorer(Restorer):
     def _placed(self, name: str, layout: StateLayout, param: Tensor, held: Group, settings: Group) -> Group:
         """The state's entries, in memory of their own."""
         convert = functools.partial(converted, name, layout, param, held, settings)
-        is_on_host = all(local(value).is_cpu for value in held.values())
-        if is_on_host and not local(param).is_cpu and holds(self.optimizer.state.get(param, {}), name):
+        if is_on_host(layout, param, settings):  # all of these are allocated together
+            self._to_pin.append((param, name, convert))
+            self._pinned_sizes.append(pinned_size(layout, param))
+            return held
+        comes_from_host = all(local(value).is_cpu for value in held.values())
+        if comes_from_host and not local(param).is_cpu and holds(self.optimizer.state.get(param, {}), name):
             self._once_there_is_room.append((param, name, convert))  # a full device cannot hold the old and the new
             return held
-        return convert()
+        return convert(Pinned())
 
     def prepare(self, staged: Staged, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
+        def convert_all(waiting: list[tuple[Tensor, str, Callable[[Pinned], Group]]], pinned: Pinned) -> None:
+            for param, name, convert in waiting:
+                if param in staged.state:
+                    new = convert(pinned)
+                    for key in (name, *eight_bit_keys(name)):
+                        staged.state[param].pop(key, None)
+                    staged.state[param].update(new)
+
+        convert_all(self._to_pin, Pinned(self._pinned_sizes))
         hand_over = super().prepare(staged, checkpoint)
 
         def commit() -> None:
             hand_over()
             # The state is whole by now. Should this run out of memory after all, the next step would move the rest.
-            for param, name, convert in self._once_there_is_room:
-                if param in staged.state:
-                    new = convert()
-                    for key in (name, *eight_bit_keys(name)):
-                        staged.state[param].pop(key, None)
-                    staged.state[param].update(new)
+            convert_all(self._once_there_is_room, Pinned())
 
         return commit
 

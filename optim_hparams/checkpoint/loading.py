@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._errors import brief, choose, under
 from ..params.naming import describe_param, listing
+from ..params.state import STORAGE_KEYS
 from ..schedules.fields import UNSCHEDULED, base_of, set_base, unscheduled, value_of
 from ..step.signals import uninterrupted
 from ..step.skipping import skipped_steps
@@ -22,11 +23,13 @@ from .restorer import Misfit, Request, Restorer, Source, Staged
 # What describes the optimizer that is loading, not the run that was saved.
 _NEVER_RESTORED = (
     "params", "param_names", "format_version", "rule", "skipped_steps", "foreach", "fused", "capturable",
-    "differentiable", "clip", "backend", "rounding", "state_dtype", "nonfinite", "max_skips", "name", "norm_window",
-    "skips_in_a_row",
+    "differentiable", "clip", "backend", "nonfinite", "max_skips", "name", "norm_window",
+    "skips_in_a_row", *STORAGE_KEYS,
 )  # fmt: skip
 
-
+_HPARAMS_ADVICE = (
+    "Pass {0}='config' to keep the configured values, or {0}='checkpoint' to take the saved ones without this warning"
+)
 _STRICT_ADVICE = "Where `load_state_dict` is yours to call, strict=False starts such state afresh"
 
 
@@ -85,7 +88,8 @@ class _Reader:
             sources = [self._stage_states(restorer, group, entries, staged) for entries in by_source.values()]
             settings = [source.group for source in sources if source is not None]
             new = _merge(group, settings, self._request) if settings else _at_the_same_point(group, self._saved_groups)
-            staged.groups.append({**new, "skipped_steps": skipped_steps(self._saved_groups)})
+            progress = next((source.progress for source in sources if source is not None), {})
+            staged.groups.append({**new, **progress, "skipped_steps": skipped_steps(self._saved_groups)})
         return staged
 
     def _stage_states(
@@ -177,8 +181,7 @@ def _merge(current: Group, sources: list[Group], request: Request) -> Group:
             "weight_decay": (float(saved.get("weight_decay", 0)), float(unscheduled(current).get("weight_decay", 0))),
         }
         notes += [
-            f"the checkpoint's {name} {theirs:g} replaces the configured {ours:g}. Pass hparams='config' to keep the "
-            "configured values, or hparams='checkpoint' to take the saved ones without this warning"
+            f"the checkpoint's {name} {theirs:g} replaces the configured {ours:g}{request.advice(_HPARAMS_ADVICE)}"
             for name, (theirs, ours) in pairs.items()
             if not math.isclose(theirs, ours, rel_tol=1e-6)
         ]

@@ -25,7 +25,12 @@ class Request:
     strict: bool
     rename: Callable[[str], str] | None
     clip: float | None  # the global norm that the optimizer clips at
+    keyword: str | None  # the argument by which the user can set `hparams`, if there is one
     notes: list[str] = field(default_factory=list)
+
+    def advice(self, text: str) -> str:
+        """`text`, which has {0} for that argument, as a further sentence."""
+        return f". {text.format(self.keyword)}" if self.keyword else ""
 
 
 class Source(NamedTuple):
@@ -33,6 +38,7 @@ class Source(NamedTuple):
 
     group: Group  # in this optimizer's terms
     respell: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict  # puts its parameters' state in those terms too
+    progress: Mapping[str, Any] = {}  # its keys that are state, and so load whoever's hyperparameters win
 
 
 class Staged(NamedTuple):

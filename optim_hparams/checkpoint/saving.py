@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from .._callers import is_for_distributed_helper, is_for_distributed_load, is_for_distributed_wrapper
 from ..params.eight_bit import as_held, eight_bit_keys, eight_bit_names
+from ..params.pinned import apart_from_its_slab
 from ..params.sharding import is_dtensor
-from ..params.state import as_floats
+from ..params.state import STORAGE_KEYS, as_floats
 from ..step.jobs import Groups
 from .format import FORMAT_WITH_8_BITS, MEMBERS_OWN_KEYS, is_unsaved, unsaved
 
@@ -23,13 +24,14 @@ from .format import FORMAT_WITH_8_BITS, MEMBERS_OWN_KEYS, is_unsaved, unsaved
 def fused_checkpoint(optimizer: Optimizer, add_ons: Mapping[str, Any]) -> dict[str, Any]:
     """`add_ons` has the values that leave them off. They are then not saved, so that a resumed run can turn them on."""
     will_be_resharded = is_for_distributed_helper()
-    states = {key: _to_save(own, key, will_be_resharded) for key, own in optimizer.state.items()}
+    states = {key: _without_slabs(_to_save(own, key, will_be_resharded), key) for key, own in optimizer.state.items()}
     bare = Optimizer.__new__(Optimizer)  # for torch's packing, without the optimizer's hooks
     bare.__setstate__({"defaults": {}, "state": states, "param_groups": optimizer.param_groups})
     checkpoint = bare.state_dict()
     has_codes = any(isinstance(state, Mapping) and eight_bit_names(state) for state in checkpoint["state"].values())
     for group in checkpoint["param_groups"]:
         group.update({name: unsaved() for name, off in add_ons.items() if name in group and group[name] is off})
+        group.update({key: unsaved() for key in STORAGE_KEYS if key in group and key not in optimizer.defaults})
         if has_codes:
             group["format_version"] = FORMAT_WITH_8_BITS
     if isinstance(optimizer, torch.optim.AdamW):
@@ -48,6 +50,13 @@ def _to_save(state: Any, param: Any, will_be_resharded: bool) -> Any:
             for key in eight_bit_keys(name):
                 del held[key]
     return held
+
+
+def _without_slabs(state: Any, param: Any) -> Any:
+    if not (isinstance(state, Mapping) and isinstance(param, Tensor) and param.is_cuda):
+        return state
+    offloaded = [key for key, own in state.items() if type(own) is Tensor and own.is_cpu and own.is_pinned()]
+    return {**state, **{key: apart_from_its_slab(state[key]) for key in offloaded}} if offloaded else state
 
 
 def hide_group_names(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:

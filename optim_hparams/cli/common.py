@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from .._errors import printable
-from ..config.reading import read
+from ..config.reading import leading_keys, read
 from ..hparams.lookup import Lookup
 from ..recipe import Recipe
 from ..trainer.settings import Settings
@@ -25,7 +25,10 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
 def read_with_settings(args: argparse.Namespace, record: Path | None = None) -> tuple[Recipe, Settings]:
     """`record` is the recipe file of a run that is being resumed."""
     source = args.recipe_file or {}
-    reading = read(source, args.recipe_overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
+    overrides = list(args.recipe_overrides)
+    if getattr(args, "batch_size", None) is not None and "batchsize" in leading_keys(source, Lookup()):
+        overrides.append(f"batch_size={args.batch_size}")  # so that what the file computes from it follows the flag
+    reading = read(source, overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
     recorded = Settings.read(read(record, (), Lookup()).whole, argparse.Namespace()) if record else None
     return Recipe._from_reading(reading), Settings.read(reading.whole, args, recorded)
 

@@ -98,7 +98,8 @@ def run(args: argparse.Namespace) -> int:
     print(f"Python {platform.python_version()}, torch {torch.__version__}, {_version('numba')}, {_version('triton')}")
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no CUDA or ROCm GPU"
     print(f"{platform.machine()}, {torch.get_num_threads()} threads, {gpu}; kernel cache in {cache.directory()}\n")
-    devices = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
+    is_there = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    devices = [device for device in is_there if is_there[device]]
     pairs = [("cpu", "cpu"), ("triton", "cpu" if triton_is_interpreted() else "cuda"), *(("torch", d) for d in devices)]
     rows = [(backend, device, *_examine(backend, device)) for backend, device in pairs]
     print_table(("back end", "device", "status", "details"), rows)

@@ -17,7 +17,7 @@ from ..hparams import ClipHparams
 from ..hparams.scheduling import Timetable
 from ..recipe import labels_of
 from ..schedules.fields import field_named, value_of
-from ..schedules.tracks import check_targets, drivers_of
+from ..schedules.tracks import Driver, check_targets, drivers_of
 
 _POINTS = 2000
 _MOST_LABELS = 16
@@ -53,13 +53,13 @@ def _draw_lines(axis: Any, steps: np.ndarray, lines: dict[str, np.ndarray], labe
 
     colors = colormaps["tab10"].colors if len(lines) <= 10 else colormaps["viridis"](np.linspace(0, 0.9, len(lines)))  # type: ignore[attr-defined]
     for number, (name, values) in enumerate(lines.items()):
-        is_labelled = number % -(-len(lines) // _MOST_LABELS) == 0
+        is_labelled = number % -(-len(lines) // _MOST_LABELS) == 0 and (label == "lr" or np.isfinite(values).any())
         shown = textwrap.shorten(printable(name), 44, placeholder=" ...") if is_labelled else None
         style = "--" if is_smooth and number % 2 else "-"  # so that a line shows through one that covers it
         axis.plot(steps, values, style, color=colors[number], linewidth=1.2, label=shown and f" {shown}")
     axis.set_ylabel(label)
-    peaks = [values[np.isfinite(values)].max(initial=0) for values in lines.values()]
-    if min(peaks) > 0 and max(peaks) > 30 * min(peaks):
+    peaks = [values[np.isfinite(values)].max() for values in lines.values() if np.isfinite(values).any()]
+    if min(peaks, default=0) > 0 and max(peaks) > 30 * min(peaks):
         axis.set(yscale="log", ylim=(min(peaks) / 30, max(peaks) * 2))
     for text in axis.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="x-small", frameon=False).get_texts():
         text.set_parse_math(False)  # a rule's name may hold dollar signs
@@ -72,19 +72,14 @@ def plot_schedules(path: str, plan: Plan, clip: ClipHparams | None, times: Timet
         check_targets(groups, labels, [track for track in times.tracks if track.field != "lr" or track.only])
         drivers = [drivers_of(group, own, times.tracks) for group, own in zip(groups, labels)]
     shown = list(dict.fromkeys(["lr", *(field for own in drivers for field in own)]))
-    figure, axes = _figure([1] * (len(shown) + bool(clip and clip.threshold)))
-    for axis, field in zip(axes, shown):
-        names: dict[bytes, list[str]] = defaultdict(list)  # groups with one course share a line
-        for group, own in zip(groups, drivers):
-            base = value_of(group, field) if field_named(group, field) else math.nan
-            course = [own[field].value(base, step) if field in own else base for step in steps.tolist()]
-            if field == "lr" or not math.isnan(base):
-                names[np.array(course).tobytes()].append(group["name"])
-        lines = {
-            "all groups" if len(own) == len(groups) else ", ".join(own): np.frombuffer(course)
-            for course, own in names.items()
-        }
-        _draw_lines(axis, steps, lines, field)
+    figure, axes = _figure([1] * (len(shown) + 1 if clip and clip.threshold else len(shown)))
+    alike: dict[bytes, list[str]] = defaultdict(list)  # groups that agree in every panel share a line and its colour
+    for group, own in zip(groups, drivers):
+        courses = [_course(group, field, own.get(field), steps) for field in shown]
+        alike[np.array(courses).tobytes()].append(group["name"])
+    names = {"all groups" if len(alike) == 1 else ", ".join(own): np.frombuffer(key) for key, own in alike.items()}
+    for number, (axis, field) in enumerate(zip(axes, shown)):
+        _draw_lines(axis, steps, {name: own.reshape(len(shown), -1)[number] for name, own in names.items()}, field)
     if clip and clip.threshold:
         thresholds = np.array([clip.threshold * (times.clip(step) if times.clip else 1) for step in steps.tolist()])
         axes[-1].plot(steps, thresholds, color="tab:red")
@@ -92,10 +87,17 @@ def plot_schedules(path: str, plan: Plan, clip: ClipHparams | None, times: Timet
     _save(figure, path)
 
 
+def _course(group: dict[str, Any], field: str, driver: Driver | None, steps: np.ndarray) -> list[float]:
+    """NaN if the group has no such field."""
+    base = value_of(group, field) if field_named(group, field) else math.nan
+    return [driver.value(base, step) if driver else base for step in steps.tolist()]
+
+
 def plot_history(path: Path, history: dict[str, Any]) -> None:
     """A spike shows in the gradient norm, and a dead layer as a red row of the map below it."""
     figures, layers = history.get("figures", {}), history.get("layers", {})
-    figure, axes = _figure([1, 1] + [1, 1] * bool(figures) + [1 + (len(layers) > 10)] * bool(layers))
+    heights = [1, 1, 1, 1] if figures else [1, 1]
+    figure, axes = _figure([*heights, 2 if len(layers) > 10 else 1] if layers else heights)
     axes[0].plot(history["loss"], linewidth=0.8)
     is_wide = 0 < 10 * min(history["loss"], default=0) < max(history["loss"], default=0)
     axes[0].set(ylabel="training loss", yscale="log" if is_wide else "linear")

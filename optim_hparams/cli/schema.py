@@ -50,7 +50,8 @@ def _one_or_list(item: Schema) -> Schema:
 def _value(annotation: Any) -> Schema:
     items, is_list, is_optional = field_type(annotation)
     item = _any_of(*(_SCALARS.get(kind, {}) for kind in items))
-    return _any_of(_one_or_list(item) if is_list else item, *[_NULL] * is_optional)
+    value = _one_or_list(item) if is_list else item
+    return _any_of(value, _NULL) if is_optional else _any_of(value)
 
 
 def _section(cls: Any, **special: Schema) -> Schema:

@@ -190,9 +190,9 @@ class _ModuleSGD(_AssignableThreshold, SGD, InfSGD):
 
 
 def _planned(model: nn.Module, sgd: SGDHparams, groups: ParamGroupsHparams) -> list[dict[str, Any]]:
-    for name in (name for name, param in model.named_parameters() if hasattr(param, "pi")):
+    if names := [name for name, param in model.named_parameters() if hasattr(param, "pi")]:
         raise ConfigError(
-            f"{name!r} keeps its gradient in `.pi.grad`, as pi-limit's infinite-width layers do, so it would never be "
-            "trained. Use pi-limit's own optimizer for such a network"
+            f"{names[0]!r} keeps its gradient in `.pi.grad`, as pi-limit's infinite-width layers do, so it would never "
+            "be trained. Use pi-limit's own optimizer for such a network"
         )
     return Recipe(sgd, groups).plan(model).param_groups()

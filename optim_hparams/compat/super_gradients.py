@@ -102,8 +102,9 @@ def _groups_by_prefix(model: nn.Module, rates: Mapping[str, float]) -> list[dict
     members: dict[str, list[tuple[str, nn.Parameter]]] = {prefix: [] for prefix in (*prefixes, "default")}
     for name, param in model.named_parameters():
         members[next(filter(name.startswith, prefixes), "default")].append((name, param))
-    for prefix in (p for p in prefixes if not any(name.startswith(p) for name, _ in model.named_parameters())):
-        raise ConfigError(unknown("prefix of a parameter's name", prefix, model._modules), ["lr"])
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name, _ in model.named_parameters()):
+            raise ConfigError(unknown("prefix of a parameter's name", prefix, model._modules), ["lr"])
     for _, param in (pair for prefix, own in members.items() if rates[prefix] == 0 for pair in own):
         param.requires_grad_(False)
     return [{"named_params": own, "lr": rates[key], "name": key} for key, own in members.items() if own and rates[key]]

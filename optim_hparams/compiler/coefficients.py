@@ -11,11 +11,17 @@ def all_coefficients(rule: Rule, settings: Group, step: int) -> Coefficients:
     """The rule's own, and those of the pieces around it. The pieces' names hold a space, so that none can clash."""
     return {
         **rule.coefficients(settings, step),
+        **{kept_name(name): float(settings[name]) for name in rule.kept},
         **clipping.coefficients(settings),
         **decay.coefficients(settings),
         **cautious.coefficients(settings),
         **averaging.coefficients(settings),
     }
+
+
+def kept_name(name: str) -> str:
+    """That of the coefficient which brings one of `Rule.kept` to the rule."""
+    return f"kept {name}"
 
 
 def signature_of(coefficients: Coefficients) -> Signature:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -132,6 +132,14 @@ class Partial(NamedTuple):
     summed: Per  # what its terms had one number for
 
 
+class Pool(NamedTuple):
+    """A sum over all of an optimizer's parameters. It is taken on the ledger, after a stage's other work."""
+
+    value: Value
+    terms: int  # the column that has each parameter's share
+    into: int
+
+
 class Call(NamedTuple):
     spec: MatrixCall
     stack: Operand  # a pass leaves the function's input there, and later ones find its result there
@@ -143,6 +151,7 @@ class Stage(NamedTuple):
     kernels: tuple[Tally | Pass, ...]
     calls: tuple[Call, ...] = ()
     partials: tuple[Partial, ...] = ()
+    pools: tuple[Pool, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +165,7 @@ class Program:
     width: int  # how many of the ledger's columns it uses
     host_numbers: tuple[Value, ...]  # what the host computes from coefficients, for the columns from `SIGN` on
     shape_numbers: dict[int, Callable[[Sequence[int]], float]]  # by column, functions of a parameter's whole shape
+    kept: dict[str, Value]  # the new values of the numbers that the rule keeps in the groups
 
     @functools.cached_property
     def kernels(self) -> list[Tally | Pass]:
@@ -168,6 +178,10 @@ class Program:
     @functools.cached_property
     def calls(self) -> list[Call]:
         return [call for stage in self.stages for call in stage.calls]
+
+    @functools.cached_property
+    def pools(self) -> list[Pool]:
+        return [pool for stage in self.stages for pool in stage.pools]
 
     @functools.cached_property
     def is_stochastic(self) -> bool:
@@ -190,17 +204,20 @@ class Program:
     def numbers(self, coefficients: Sequence[Sequence[float]]) -> np.ndarray:
         """The `host_numbers`, in float64, for each row of coefficients."""
         columns = np.fromiter(chain.from_iterable(coefficients), np.float64).reshape(len(coefficients), -1).T
-
-        def evaluate(value: Value) -> Any:
-            if value.op == "coefficient":
-                return columns[value.detail]
-            return value.detail if value.op == "constant" else NUMPY_OPS[value.op](*map(evaluate, value.args))
-
         table = np.empty((len(coefficients), len(self.host_numbers)))
         with np.errstate(all="ignore"):
             for column, value in enumerate(self.host_numbers):
-                table[:, column] = evaluate(value)
+                table[:, column] = evaluate(value, columns, {})
         return table
+
+
+def evaluate(value: Value, coefficients: np.ndarray, pooled: Mapping[Value, float]) -> Any:
+    """On the host."""
+    if value.op == "coefficient":
+        return coefficients[value.detail]
+    if value.op in ("constant", "pooled"):
+        return value.detail if value.op == "constant" else pooled[value]
+    return NUMPY_OPS[value.op](*[evaluate(arg, coefficients, pooled) for arg in value.args])
 
 
 def columns_used(kernel: Tally | Pass) -> int:

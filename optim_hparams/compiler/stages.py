@@ -13,10 +13,25 @@ import torch
 
 from ..rules.reductions import total
 from ..rules.value import Per, UnsupportedOperationError, Value, as_float
-from . import rounding, storage
-from .columns import CHANGE_SQUARES, OVERFLOW_SCALE, SCALED_SQUARES, SIGN, SQUARES, WEIGHT_SQUARES
+from . import averaging, rounding, storage
+from .columns import CHANGE_SQUARES, FIRST_OWN, OVERFLOW_SCALE, SCALED_SQUARES, SIGN, SQUARES, WEIGHT_SQUARES
 from .flatten import make_pass, make_tally, seen_from
-from .program import GRAD, Call, Operand, Partial, Pass, Program, Stage, Tally, Variant, load, spread
+from .program import (
+    GRAD,
+    PARAM,
+    Call,
+    Operand,
+    Partial,
+    Pass,
+    Pool,
+    Program,
+    Stage,
+    Tally,
+    Variant,
+    load,
+    spread,
+    step_number,
+)
 from .trace import Trace, trace
 
 LAYERS, LAYERS_ADDED = "layers", "layers added"  # the operand and the result of `layer_sum_pass`
@@ -57,6 +72,16 @@ def conversion(source: torch.dtype, target: torch.dtype) -> Pass:
     return make_pass(torch.float32, Per.ELEMENT, stores, {}, lambda value: None)
 
 
+@functools.cache
+def resting_pass(dtype: torch.dtype, real: torch.dtype, compensation: torch.dtype | None) -> Pass:
+    """Advance the average of a weight that does not move, by the share in the column `FIRST_OWN`."""
+    weight, average = load(Operand(PARAM, dtype)), Operand(averaging.AVERAGE, real)
+    if compensation is not None:
+        weight += storage.read(rounding.COMPENSATION, compensation)
+    stores = {average: averaging.updated(load(average), weight, step_number(FIRST_OWN))}
+    return make_pass(real, Per.ELEMENT, stores, {}, lambda value: None)
+
+
 def _depths(outputs: Iterable[Value]) -> dict[Value, int]:
     """Every value that `outputs` need, arguments first, with the number of stages that must run before it is known."""
     depths: dict[Value, int] = {}
@@ -79,7 +104,7 @@ class _Cutter:
 
     def __init__(self, variant: Variant, traced: Trace) -> None:
         self._variant, self._traced, self._real = variant, traced, variant.real
-        self._depths = _depths([*traced.stores.values(), *traced.small_stores.values()])
+        self._depths = _depths([*traced.stores.values(), *traced.small_stores.values(), *traced.kept.values()])
         on_host = (traced.gradient_sign, *(value for value in self._depths if value.on_host))
         self._on_host = {value: column for column, value in enumerate(on_host, SIGN)}
         self._columns: dict[Value, int] = {}  # of the other values per tensor
@@ -95,9 +120,12 @@ class _Cutter:
     def program(self) -> Program:
         stages = (*map(self._early_stage, range(1, max(self._depths.values()) + 1)), self._last_stage())
         shaped = {column: value.detail for value, column in self._columns.items() if value.op == "of_shape"}
-        return Program(
-            self._variant, self._traced.states, stages, self._scratch, self._width, tuple(self._on_host), shaped
-        )
+        if any(stage.pools for stage in stages) and any(stage.calls for stage in stages):
+            raise UnsupportedOperationError(
+                'on_matrices takes a few parameters at a time, so no sum is per="optimizer"'
+            )
+        traced, on_host = self._traced, tuple(self._on_host)
+        return Program(self._variant, traced.states, stages, self._scratch, self._width, on_host, shaped, traced.kept)
 
     def _early_stage(self, depth: int) -> Stage:
         due = [value for value, own in self._depths.items() if own == depth]
@@ -110,10 +138,12 @@ class _Cutter:
             flat = {value: into for value, into in own.items() if value.per == Per.TENSOR}
             self._add_pass(over, inputs if over == Per.ELEMENT else {}, flat)
         partials = (Partial(into, value.per, value.args[0].per) for value, into in sums.items())
+        pooled = sorted((value for value in due if value.op == "pooled"), key=lambda value: value.detail)
         return Stage(
             self._take_kernels(),
             tuple(Call(value.detail, stack) for value, stack in calls.items()),
             tuple(partial for partial in partials if partial.kept != partial.summed),
+            tuple(Pool(value, self._column_for(value.args[0]), self._column_for(value)) for value in pooled),
         )
 
     def _last_stage(self) -> Stage:
@@ -188,4 +218,4 @@ class _Cutter:
 
 def _is_given(value: Value) -> bool:
     """Whether a value per tensor reaches the ledger neither from coefficients nor through a tally."""
-    return value.op in ("sum", "of_shape")
+    return value.op in ("sum", "pooled", "of_shape")

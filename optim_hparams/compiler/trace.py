@@ -6,17 +6,21 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
+
 from ..rules.reductions import read_per, total
 from ..rules.rule import State
 from ..rules.value import Per, UnsupportedOperationError, Value, as_float
 from . import averaging, cautious, clipping, decay, rounding, storage
-from .program import GRAD, HALF_DTYPES, PARAM, Operand, StateLayout, Variant, load, spread
+from .coefficients import kept_name
+from .program import GRAD, HALF_DTYPES, NUMPY_OPS, PARAM, Operand, StateLayout, Variant, load, spread
 
 
 class Trace(NamedTuple):
     states: dict[str, StateLayout]
     stores: dict[Operand, Value]
     small_stores: dict[str, Value]
+    kept: dict[str, Value]  # the new values of `Rule.kept`
     recorded: tuple[Value, ...]
     gradient_sign: Value
     asked: set[str]  # what the rule asked about the parameter: `ndim`, `is_cpu`
@@ -43,8 +47,8 @@ class _Weight(Value):
 class _States:
     """What a rule sees as `state`. It notes which states are used, and the latest value of each."""
 
-    def __init__(self, layouts: dict[str, StateLayout]) -> None:
-        vars(self).update(_layouts=layouts, _values={})
+    def __init__(self, layouts: dict[str, StateLayout], kept: dict[str, Value]) -> None:
+        vars(self).update(_layouts=layouts, _kept=kept, _values={}, _assigned=set())
 
     def _layout(self, name: str) -> StateLayout:
         if name not in self._layouts:
@@ -52,11 +56,21 @@ class _States:
         return self._layouts[name]
 
     def __getattr__(self, name: str) -> Any:
+        if name in self._kept:
+            return self._kept[name]
         if name not in self._values:
             self._values[name] = _saved_value(name, self._layout(name))
         return self._values[name]
 
     def __setattr__(self, name: str, value: Value | float) -> None:
+        self._assigned.add(name)
+        if name in self._kept:
+            if not _is_the_same_for_all(value := as_float(value)):
+                raise UnsupportedOperationError(
+                    f'state.{name} can be made only of coefficients and sums per="optimizer"'
+                )
+            self._kept[name] = value
+            return
         per, value = self._layout(name).per, as_float(value)
         if per is None:
             raise UnsupportedOperationError(f"state.{name} has its own shape, so only on_matrices can change it")
@@ -64,6 +78,12 @@ class _States:
             given = value.per.name.lower()
             raise UnsupportedOperationError(f"state.{name} is per {per.name.lower()}, but is set per {given}")
         self._values[name] = value
+
+
+def _is_the_same_for_all(value: Value) -> bool:
+    if value.on_host or value.op == "pooled":
+        return True
+    return value.op in NUMPY_OPS and all(map(_is_the_same_for_all, value.args))
 
 
 def _saved_value(name: str, layout: StateLayout) -> Value:
@@ -82,20 +102,22 @@ def state_layouts(variant: Variant) -> dict[str, StateLayout]:
     for name, declared in variant.rule.states.items():
         state = declared if isinstance(declared, State) else State(declared)
         per = None if state.shape else read_per(state.per)
-        dtype = variant.state_dtype if per == Per.ELEMENT else variant.real  # the others are too small to matter
+        dtype = variant.state_dtype if per == Per.ELEMENT and not state.exact else variant.real
+        if dtype == torch.uint8 and (state.bf16_with, True) in variant.signature:
+            dtype = torch.bfloat16
         layouts[name] = StateLayout(state.start, dtype, per, state.keepdim, state.shape)
     layouts.setdefault(rounding.COMPENSATION, StateLayout(0.0, variant.state_dtype))
-    layouts.setdefault(averaging.AVERAGE, averaging.layout(variant))
+    layouts.setdefault(averaging.AVERAGE, averaging.layout(variant.real))
     return layouts
 
 
 def trace(variant: Variant) -> Trace:
-    c = {
+    c: dict[str, Any] = {
         name: Value("coefficient", detail=column) if switch is None else switch
         for column, (name, switch) in enumerate(variant.signature)
     }
     layouts = state_layouts(variant)
-    state = _States(layouts)
+    state = _States(layouts, {name: c[kept_name(name)] for name in variant.rule.kept})
     is_half, param = variant.param_dtype in HALF_DTYPES, Operand(PARAM, variant.param_dtype)
     compensates = is_half and variant.rounding == "kahan"
     for name, is_taken in {
@@ -125,16 +147,19 @@ def trace(variant: Variant) -> Trace:
         setattr(state, rounding.COMPENSATION, rounding.remainder(exact, new))
     kept = exact if compensates else new
     if c[averaging.SWITCH]:
-        setattr(state, averaging.AVERAGE, averaging.updated(getattr(state, averaging.AVERAGE), kept, c))
+        setattr(
+            state, averaging.AVERAGE, averaging.updated(getattr(state, averaging.AVERAGE), kept, c[averaging.SHARE])
+        )
 
     used = {name: layout for name, layout in layouts.items() if name in state._values}
     stores: dict[Operand, Value] = {}
     for name, layout in used.items():
-        if layout.per == Per.ELEMENT:
+        if layout.per == Per.ELEMENT and name in state._assigned:
             stores |= storage.written(name, layout.dtype, spread(state._values[name]), streams[name])
     small = {name: state._values[name] for name, layout in used.items() if layout.per not in (None, Per.ELEMENT)}
     recorded = tuple(total(x * x) for x in (weight, kept - weight)) if variant.records else ()
-    return Trace(used, {**stores, param: new}, small, recorded, as_float(c[clipping.SIGN]), weight.asked)
+    numbers = {name: value for name, value in state._kept.items() if name in state._assigned}
+    return Trace(used, {**stores, param: new}, small, numbers, recorded, as_float(c[clipping.SIGN]), weight.asked)
 
 
 def _new_weight(variant: Variant, weight: Value, grad: Value, state: _States, c: Mapping[str, Any]) -> Value:

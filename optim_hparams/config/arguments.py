@@ -35,8 +35,9 @@ class Field(NamedTuple):
     help: str
 
 
-# From a file, a section, a dialect and a named optimizer (each may be None) to the optimizer's name and fields.
-Lookup = Callable[[str | None, str | None, str | None, str | None], tuple[str | None, Mapping[str, Field]]]
+# From a file, a section, a dialect and a named optimizer (each may be None) to the optimizer's name and fields, and
+# to the file's own keys that an override may begin with.
+Lookup = Callable[[str | None, str | None, str | None, str | None], tuple[str | None, Mapping[str, Field], set[str]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser, lookup: Lookup) -> None:
@@ -70,10 +71,10 @@ def _take_over(parser: argparse.ArgumentParser, file_flags: list[str], lookup: L
         words = list(sys.argv[1:] if args is None else args)
         file = _value_of(words, *file_flags) or parser.get_default("recipe_file")
         chosen = _value_of(words, "--optimizer", "optimizer")
-        name, fields = lookup(file, _value_of(words, "--section"), _value_of(words, "--dialect"), chosen)
+        name, fields, of_file = lookup(file, _value_of(words, "--section"), _value_of(words, "--dialect"), chosen)
         if name is not None and {"-h", "--help"} & set(words):
             _describe_fields(parser, name, fields)
-        overrides, rest = _take_overrides(words, fields, parser._option_string_actions)
+        overrides, rest = _take_overrides(words, fields, of_file, parser._option_string_actions)
         namespace, extras = parse(rest, namespace)
         namespace.recipe_overrides = overrides
         namespace._recipe_flags = [f"--{key}" for key in (*fields, *SECTIONS)]  # to suggest, for a misspelt one
@@ -107,12 +108,12 @@ def _describe_fields(parser: argparse.ArgumentParser, optimizer: str, fields: Ma
 
 
 def _take_overrides(
-    words: list[str], fields: Mapping[str, Field], declared: Mapping[str, argparse.Action]
+    words: list[str], fields: Mapping[str, Field], of_file: set[str], declared: Mapping[str, argparse.Action]
 ) -> tuple[list[str], list[str]]:
     """Our words, and the rest."""
     switches = {fold(name) for name, field in fields.items() if isinstance(field.default, bool)}
     switches |= {f"no{name}" for name in switches} | set(SWITCHES)
-    short = {*map(fold, fields), *BETA_FLAGS, *switches}
+    short = {*map(fold, fields), *BETA_FLAGS, *switches, *of_file}
     ours: list[str] = []
     rest: list[str] = []
     index = 0

@@ -13,7 +13,7 @@ import tomli_w
 
 from .._errors import ConfigError, Place
 from . import yaml_io
-from .node import TOO_DEEP, Node
+from .node import MAX_DEPTH, TOO_DEEP, Node
 from .objects import from_object
 
 if sys.version_info >= (3, 11):
@@ -22,7 +22,9 @@ else:
     import tomli as tomllib
 
 # DeepSpeed takes comments in its JSON. Strings are matched too, so that the // of a URL stays.
-_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|(?<![^\s,{}\[\]"])(?://[^\n]*|/\*.*?(?:\*/|\Z))', re.DOTALL)
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|(?<![^\s,{}\[\]"])(?://[^\n]*|/\*.*?(?:\*/|\Z))', re.DOTALL)
+# tomllib takes quadratic time and memory over one key's parts.
+_TOO_MANY_PARTS = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*(?=\.)){{{MAX_DEPTH}}}""")
 
 
 def parse_mapping(text: str, path: Path) -> Node:
@@ -43,6 +45,8 @@ def parse_mapping(text: str, path: Path) -> Node:
 
 
 def _parse_toml(text: str, place: Place) -> Node:
+    if found := _TOO_MANY_PARTS.search(text):
+        raise ConfigError(TOO_DEEP, place=place._replace(line=text.count("\n", 0, found.start()) + 1))
     try:
         return from_object(tomllib.loads(text), place)
     except RecursionError:

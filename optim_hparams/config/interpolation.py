@@ -1,4 +1,4 @@
-"""`${a.b}`, which stands for another key of the same file. Resolvers such as `${oc.env:X}` are never run."""
+"""`${a.b}`, which stands for a key of the same file, or for arithmetic. Resolvers such as `${oc.env:X}` never run."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from .._decode import decode
 from .._errors import ConfigError, Key, brief, fold
+from .arithmetic import ExpressionError, compute, is_arithmetic
 from .node import MAX_DEPTH, TOO_DEEP, Node
 
 Path = tuple[Key, ...]
@@ -25,6 +27,10 @@ def escape(data: Any) -> Any:
 
 
 class _UnresolvedError(Exception):
+    pass
+
+
+class _NoSuchKeyError(_UnresolvedError):
     pass
 
 
@@ -92,6 +98,29 @@ class Resolver:
             raise _UnresolvedError(
                 f"the interpolation ${{{name}}} goes round in a cycle, or through over {MAX_DEPTH} keys"
             )
+        try:
+            return self._look_up(name, path, following)
+        except _NoSuchKeyError:
+            if not is_arithmetic(name):
+                raise
+        try:
+            return Node(compute(name, lambda key: self._number(key, path, following)))
+        except ExpressionError as error:
+            raise _UnresolvedError(f"the expression {brief(f'${{{name}}}')} {error}") from None
+
+    def _number(self, key: str, path: Path, following: tuple[Path, ...]) -> float:
+        try:
+            node = self._look_up(key, path, following)
+        except _NoSuchKeyError:
+            raise ExpressionError(f"reads {key}, which is not a key in this file") from None
+        if node.problem:
+            raise _UnresolvedError(node.problem)
+        try:
+            return float(decode(node.plain(), float))
+        except ConfigError as error:
+            raise ExpressionError(f"reads {key}: {error.problem}") from None
+
+    def _look_up(self, name: str, path: Path, following: tuple[Path, ...]) -> Node:
         dots = len(name) - len(name.lstrip("."))
         target: Path = (*(path[:-dots] if dots else ()), *re.findall(r"[^.\[\]]+", name))
         if not dots and target and path[:1] == ("parameters",) and self._key_for(self._root, target[0]) is None:
@@ -107,7 +136,7 @@ class Resolver:
             elif (spelt := self._key_for(node, key)) is not None:
                 node = node.children[spelt]
             else:
-                raise _UnresolvedError(f"the interpolation ${{{name}}} names a key that is not in this file")
+                raise _NoSuchKeyError(f"the interpolation ${{{name}}} names a key that is not in this file")
         self.followed.add(target)
         return self.resolve(node, target, (*following, path))
 

@@ -31,6 +31,11 @@ class Node:
     def children(self) -> dict[str, Node]:
         return self.value if isinstance(self.value, dict) else {}
 
+    @property
+    def entries(self) -> dict[str, Node]:
+        """Its children, or a list's items under their numbers."""
+        return {str(n): item for n, item in enumerate(self.value)} if isinstance(self.value, list) else self.children
+
     def key_for(self, name: Key) -> str | None:
         """The key that spells `name`."""
         if name in self.children:

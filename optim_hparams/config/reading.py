@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,15 +12,16 @@ from typing import Any, NamedTuple, Protocol
 
 from .._decode import as_list
 from .._errors import ConfigError, fold, printable, unknown
-from . import dialects
+from . import dialects, variables
 from .catalog import Catalog
 from .dialects.view import View
 from .document import load_file, with_parents
 from .flags import Override, parse_overrides
+from .flat import nested
 from .interpolation import Resolver
 from .node import Node
 from .objects import from_object
-from .overrides import apply_overrides, section_of
+from .overrides import BETA_FLAGS, apply_overrides, section_of
 from .unread import unread_keys, value_ids
 
 _MOST_LISTED = 30
@@ -48,18 +50,64 @@ def read(
     dialect: str | None = None,
     ignore: Iterable[str] = (),
 ) -> Reading:
-    flags = parse_overrides(overrides)
-    if isinstance(source, Mapping):
-        root = with_parents(from_object(source), catalog)
-    elif isinstance(source, str | os.PathLike):
-        root = load_file(Path(os.path.expanduser(source)), catalog)
-    elif any(cls.__name__ == "TrainingArguments" for cls in type(source).__mro__):
-        root, dialect = from_object(source.to_dict()), dialect or "transformers"
-    else:
-        raise ConfigError(f"a recipe comes from a path or a mapping, not a {type(source).__name__}")
-    whole = View(root, (), Resolver(root), catalog, _lr_among(flags))
-    view = _pick(whole, section) if section else whole
+    flags, root = parse_overrides(overrides), _root_of(source, catalog)
+    if dialect is None and _is_training_arguments(source):
+        dialect = "transformers"
     ignored = set(map(fold, as_list(ignore if isinstance(ignore, str) else list(ignore))))
+
+    def attempt(of_variables: list[Override]) -> Reading:
+        others = [flag for flag in flags if not any(flag is own for own in of_variables)]
+        return _read(variables.with_values(root, of_variables), others, catalog, section, dialect, ignored)
+
+    # A name that means a field of the optimizer goes on meaning that. Which optimizer it is shows only on reading.
+    if candidates := variables.of_variables(flags, root):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they come again below
+            fields = _fields_of(attempt(candidates).sections.children["optimizer"], catalog)
+        candidates = [flag for flag in candidates if fold(flag.path[0]) not in fields]
+    return attempt(candidates)
+
+
+def leading_keys(source: Source, catalog: Catalog) -> set[str]:
+    """What an override may begin with in this file, besides a section or a field."""
+    root = _root_of(source, catalog)
+    paths = *variables.variables_of(root), *variables.recipe_paths(View(root, (), Resolver(root), catalog))
+    return {path[0] for path in paths}
+
+
+def _is_training_arguments(source: object) -> bool:
+    return any(cls.__name__ == "TrainingArguments" for cls in type(source).__mro__)
+
+
+def _root_of(source: Any, catalog: Catalog) -> Node:
+    if isinstance(source, Mapping):
+        return nested(with_parents(from_object(source), catalog))
+    if isinstance(source, str | os.PathLike):
+        return nested(load_file(Path(os.path.expanduser(source)), catalog))
+    if _is_training_arguments(source):
+        return from_object(source.to_dict())
+    raise ConfigError(f"a recipe comes from a path or a mapping, not a {type(source).__name__}")
+
+
+def _fields_of(optimizer: Node, catalog: Catalog) -> set[str]:
+    name = optimizer.value if isinstance(optimizer.value, str) else next(iter(optimizer.children), "")
+    fields = set(map(fold, catalog.defaults(name))) if catalog.key("optimizer", name) else set()
+    return fields | set(BETA_FLAGS) if "betas" in fields else fields
+
+
+def _read(
+    root: Node,
+    flags: list[Override],
+    catalog: Catalog,
+    section: str | None,
+    dialect: str | None,
+    ignored: set[str],
+    advises: bool = True,
+) -> Reading:
+    whole = View(root, (), Resolver(root), catalog)
+    flags = variables.for_section(flags, whole, section) if section else flags
+    whole = replace(whole, lr_override=_lr_among(flags))
+    view = _pick(whole, section) if section else whole
     for path in (tuple(dotted.split(".")) for dotted in ignored):
         view.mark_read(*path)
         whole.mark_read(*path)
@@ -69,7 +117,8 @@ def read(
     written = view.node.holding(dialects.read(name, view))
     sections = apply_overrides(written, flags, catalog)
     if sections.find("optimizer") is None:
-        raise dialects.missing_optimizer(view)
+        blocks = [".".join((*view.path, path)) for path in dialects.optimizer_blocks(view)] if advises else []
+        raise dialects.missing_optimizer(view, [own for own in blocks if _loads(root, flags, catalog, own, ignored)])
     # Native sections are resolved last, so that a reference to an overridden value follows the override.
     scope = replace(root, value={**root.children, **sections.children}) if name == "native" and not section else root
     resolver = Resolver(scope)
@@ -80,7 +129,22 @@ def read(
     read_paths = whole.read_paths | followed | (_passed_over(whole, section) if section else set())
     notes = [note for note in view.not_carried if fold(note.split()[0].rstrip(",:")) not in ignored]
     notes += unread_keys(root, read_paths, set(value_ids(written)))
-    return Reading(resolved, whole, _warning(root, name, list(dict.fromkeys(notes))))
+    doubt = dialects.doubt(name, view) if dialect is None else None
+    warning = ". Also, ".join(filter(None, (_not_carried(name, list(dict.fromkeys(notes))), doubt)))
+    return Reading(
+        resolved, whole, printable(f"{root.place}: {warning}" if root.place else warning) if warning else None
+    )
+
+
+def _loads(root: Node, flags: list[Override], catalog: Catalog, section: str, ignored: set[str]) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            chosen = _read(root, flags, catalog, section, None, ignored, advises=False).sections.children["optimizer"]
+    except ConfigError:
+        return False
+    names = [chosen.value] if isinstance(chosen.value, str) else chosen.children
+    return chosen.problem is None and any(catalog.key("optimizer", name) for name in names)
 
 
 def _passed_over(whole: View, section: str) -> set[tuple[str, ...]]:
@@ -103,22 +167,25 @@ def _lr_among(flags: list[Override]) -> float | None:
     return lr
 
 
-def _warning(root: Node, dialect: str, notes: list[str]) -> str | None:
+def _not_carried(dialect: str, notes: list[str]) -> str | None:
     if not notes:
         return None
-    listed = "; ".join(notes[:_MOST_LISTED]) + f"; and {len(notes) - _MOST_LISTED} more" * (len(notes) > _MOST_LISTED)
+    listed = "; ".join(notes[:_MOST_LISTED])
+    if len(notes) > _MOST_LISTED:
+        listed += f"; and {len(notes) - _MOST_LISTED} more"
     what = "not read" if dialect == "native" else f"not carried over from {dialect}"
     advice = "Set what you need in a recipe's own sections, and name the rest in `ignore`"
-    return printable(f"{f'{root.place}: ' if root.place else ''}{what}: {listed}. {advice}")
+    return f"{what}: {listed}. {advice}"
 
 
 def _pick(view: View, section: str) -> View:
     """`section` may name the block that holds the optimizer, or the optimizer's own block."""
     parent = view
     for key in section.split("."):
-        inner = view.inside(key)
+        item = view.node.entries.get(key) if isinstance(view.node.value, list) else None
+        inner = view.inside(key) if item is None else replace(view, node=item, path=(*view.path, key))
         if inner is None:
-            choices = dialects.optimizer_blocks(view) or view.node.children
+            choices = dialects.optimizer_blocks(view) or view.node.entries
             raise view.node.error(unknown("section", key, choices), *view.path)
         parent, view = view, inner
     if fold(view.path[-1]) in ("optimizer", "optimizers"):

@@ -10,12 +10,29 @@ from .._errors import ConfigError, Place, nearest
 
 MAX_BYTES = 2**20
 
+_from_pipes: dict[tuple[int, int, int], bytes] = {}
+
+
+def _read_bytes(path: Path) -> bytes:
+    """A command looks at its file before it loads it, and a pipe gives its content only once."""
+
+    def identity() -> tuple[int, int, int]:
+        status = path.stat()
+        return status.st_dev, status.st_ino, status.st_mtime_ns
+
+    if path.is_fifo() and identity() in _from_pipes:
+        return _from_pipes[identity()]
+    with open(path, "rb") as stream:
+        raw = stream.read(MAX_BYTES + 1)
+    if path.is_fifo():
+        _from_pipes[identity()] = raw
+    return raw
+
 
 def read_text(path: Path, named_at: Place | None = None) -> str:
     """`named_at` is where another file refers to this one."""
     try:
-        with open(path, "rb") as stream:
-            raw = stream.read(MAX_BYTES + 1)
+        raw = _read_bytes(path)
     except FileNotFoundError:
         siblings = (sibling.name for sibling in path.parent.iterdir()) if path.parent.is_dir() else ()
         guess = nearest(path.name, siblings)

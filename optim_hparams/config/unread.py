@@ -43,7 +43,8 @@ def concerns_optimisation(key: str, node: Node, depth: int) -> bool:
     if words == ["clip"]:  # as often as not, it is the model of that name
         return re.match(r"[\d.]", str(node.value)) is not None
     is_topic = not _TOPICS.isdisjoint(words) and _TOPICS.union(_NEUTRAL).issuperset(words)
-    return is_topic or bool(_PLAIN.search(" ".join(words))) or fold(key) in (*_WHOLE_KEYS, *_AT_THE_TOP * (depth == 0))
+    is_known = fold(key) in _WHOLE_KEYS or (depth == 0 and fold(key) in _AT_THE_TOP)
+    return is_topic or is_known or bool(_PLAIN.search(" ".join(words)))
 
 
 def is_off(key: str, node: Node) -> bool:

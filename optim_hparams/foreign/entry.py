@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import brief
+from .objects import Held
 
 Group = Mapping[str, Any]
 State = Mapping[str, Any]
@@ -29,6 +30,8 @@ class Foreign:
         unused: Keys of its groups that change no result, or that `implied` or `state` reads.
         attributes: Settings of ours that it keeps on the object, and does not save.
         unsaved: Settings of ours that it lacks, and that may have any value when its state is loaded.
+        in_trainer: A pattern for its names in transformers' `optim`, without `paged_` and the bits.
+        held: From the optimizer itself to how it holds its state.
         state: From a parameter's state and its group to our state, in floats.
     """
 
@@ -43,6 +46,8 @@ class Foreign:
     unused: tuple[str, ...] = ()
     attributes: tuple[str, ...] = ()
     unsaved: tuple[str, ...] = ()
+    in_trainer: str | None = None
+    held: Callable[[Any], Held] = lambda optimizer: Held({})
     state: Callable[[State, Group], State] = lambda state, group: state
 
     def settings(self, group: Group) -> dict[str, Any]:

@@ -24,6 +24,22 @@ def with_the_groups_count(state: State, group: Group) -> State:
     return {**state, "step": group.get("step")}
 
 
+def from_prodigyopt(state: State, group: Group) -> State:
+    """It flattens two of its states, and keeps first weights that are all 0 as one number."""
+    shape = getattr(state.get("exp_avg_sq"), "shape", torch.Size())
+    flat = {key: own for key in ("s", "p0") if isinstance(own := state.get(key), Tensor)}
+    whole = {
+        key: own.reshape(shape) if own.ndim else own.expand(shape)
+        for key, own in flat.items()
+        if not own.ndim or own.numel() == shape.numel()
+    }
+    return {**state, **whole}
+
+
+def from_schedulefree(state: State, group: Group) -> State:
+    return {**state, "step": group.get("k")}
+
+
 def dequantized(state: State, group: Group) -> State:
     """torchao holds its moments in subclasses of tensors, which may be a DTensor's shards."""
     return {key: _dequantized(value) for key, value in state.items()}

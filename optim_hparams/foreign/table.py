@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from . import states
+from . import objects, states
 from .entry import Foreign, Group, State
 
 
@@ -35,15 +36,15 @@ def _torchao(group: Group, state: State) -> bool:
 _BITS = "(8bit|32bit)?"
 _MUON_EXTRAS = ("ns_dtype", "iteration", "row_beta", "matrices", "split")
 # timm's own way to scale the decay, and what it notes for that.
-_TIMM = {"renamed": {"caution": "cautious"}, "unused": ("max_lr_snapshot",)}
+_TIMM: dict[str, Any] = {"renamed": {"caution": "cautious"}, "unused": ("max_lr_snapshot",)}
 _TIMM_LACKING = {"corrected_weight_decay": False}
 
 TABLE = (
     Foreign("torch", "Adam", "adam", "adam"),
-    Foreign("torch", "AdamW", "adamw", "adam"),
+    Foreign("torch", "AdamW", "adamw", "adam", in_trainer="adamw_(hf|apex_fused|torch(_fused|_xla|_npu_fused)?)"),
     Foreign("torch", "RAdam", "radam", "radam"),
-    Foreign("torch", "SGD", "sgd", "sgd"),
-    Foreign("torch", "RMSprop", "rmsprop", "rmsprop"),
+    Foreign("torch", "SGD", "sgd", "sgd", in_trainer="sgd"),
+    Foreign("torch", "RMSprop", "rmsprop", "rmsprop", in_trainer="rmsprop"),
     Foreign("torch", "Adafactor", "adafactor", "adafactor"),
     Foreign("torch", "Muon", "muon", "muon", _has("ns_steps"), unsaved=_MUON_EXTRAS),
     Foreign(
@@ -67,36 +68,39 @@ TABLE = (
         "bitsandbytes", f"(Paged)?AdamW?{_BITS}", "adamw", "adam", _bnb(lambda betas, eps: len(betas) == 2),
         implied={"amsgrad": False, "decoupled_weight_decay": True},  # its Adam decays as AdamW does too
         unused=("alpha", "t_alpha", "t_beta3"), state=states.from_bnb("exp_avg", "exp_avg_sq"),
+        held=objects.by_bitsandbytes, in_trainer="adamw(_bnb)?",
     ),
     Foreign(
         "bitsandbytes", f"(Paged)?AdEMAMix{_BITS}", "ademamix", "ademamix", _bnb(lambda betas, eps: len(betas) == 3),
         state=states.from_bnb(("exp_avg", "slow_avg"), "exp_avg_sq"),
+        held=objects.by_bitsandbytes, in_trainer="ademamix",
     ),
     Foreign(
         "bitsandbytes", f"(Paged)?Lion{_BITS}", "lion", "lion", _bnb(lambda betas, eps: betas[1] > 0 == eps),
-        unused=("eps",), state=states.from_bnb("exp_avg"),
+        unused=("eps",), state=states.from_bnb("exp_avg"), held=objects.by_bitsandbytes, in_trainer="lion",
     ),
     Foreign(
         "bitsandbytes", f"SGD{_BITS}", "sgd", "sgd", _bnb(lambda betas, eps: betas[1] == 0 == eps),
         implied=lambda group: {"momentum": group["betas"][0], "dampening": 0.0, "nesterov": False},
-        unused=("betas", "eps"), state=states.from_bnb("momentum_buffer"),
+        unused=("betas", "eps"), state=states.from_bnb("momentum_buffer"), held=objects.by_bitsandbytes,
     ),
     Foreign(
         "bitsandbytes", f"RMSprop{_BITS}", "rmsprop", "rmsprop", _bnb(lambda betas, eps: betas[0] > 0 < eps),
         implied=lambda group: {"alpha": group["betas"][0], "momentum": 0.0, "centered": False},  # it never uses its own
         unused=("betas",), state=states.from_bnb("square_avg"),
+        held=objects.by_bitsandbytes, in_trainer="rmsprop_bnb",
     ),
     *(
         Foreign(
             "torchao", classes, key, "adam", _torchao,
-            implied=lambda group: {"lr": float(group["lr"])}, state=states.dequantized,
+            implied=lambda group: {"lr": float(group["lr"])}, state=states.dequantized, held=objects.by_torchao,
         )
         for classes, key in (("_AdamW|AdamW(8bit|4bit|Fp8)", "adamw"), ("Adam(8bit|4bit|Fp8)", "adam"))
     ),
     Foreign(
         "transformers", "Adafactor", "adafactor_hf", "adafactor_hf", _has("clip_threshold"),
         implied={"relative_step": False, "warmup_init": False}, lacking={"relative_step": False, "warmup_init": False},
-        state=states.without("RMS"),
+        state=states.without("RMS"), in_trainer="adafactor",
     ),
     Foreign(
         "torch_optimizer", "Lamb", "lamb", "lamb", _has("betas"),
@@ -108,11 +112,24 @@ TABLE = (
         "torch_optimizer", "RAdam", "radam", "radam", _has("buffer"),
         implied={"decoupled_weight_decay": True}, unused=("buffer",),
     ),
+    Foreign(
+        "prodigyopt", "Prodigy", "prodigy", "prodigy", _has("d0"),
+        lacking={"slice_p": 1}, implied={"slice_p": 1}, unused=("d_denom", "d_hat"), state=states.from_prodigyopt,
+    ),
+    Foreign(
+        "schedulefree", "AdamWScheduleFree", "adamw_schedule_free", "adamw_schedule_free", _has("weight_sum"),
+        state=states.from_schedulefree,
+    ),
 )  # fmt: skip
 
 
 def by_class(library: str, name: str) -> Foreign | None:
     return next((own for own in TABLE if own.library == library and re.fullmatch(own.classes, name)), None)
+
+
+def by_trainer_name(name: str) -> Foreign | None:
+    plain = re.sub(r"^paged_|_(8|32)bit$", "", name)
+    return next((own for own in TABLE if own.in_trainer and re.fullmatch(own.in_trainer, plain)), None)
 
 
 def by_checkpoint(rule: str, group: Group, state: State) -> Foreign | None:

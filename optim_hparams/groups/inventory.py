@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from .._errors import ConfigError
+from .._errors import ConfigError, brief
+
+Modules = nn.Module | Mapping[str, nn.Module]
 
 # Wrapper classes by name, so that none of them needs importing, with the attribute that holds what they wrap.
 _WRAPPERS = {
@@ -68,10 +70,22 @@ def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
             yield from _walk(child, join(path, name))
 
 
-def take_inventory(model: nn.Module) -> Inventory:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    modules = dict(_walk(model, ""))
+def as_module(model: Modules) -> nn.Module:
+    """A mapping's modules go under its names."""
+    if isinstance(model, nn.Module):
+        return model
+    if not isinstance(model, Mapping):
+        raise TypeError(f"expected a torch.nn.Module, or a mapping from names to them, got {type(model).__name__}")
+    holder = nn.Module()
+    for name, module in model.items():
+        if not isinstance(name, str) or not name or "." in name:
+            raise TypeError(f"a module's name is text without a dot, got {brief(name)}")
+        holder._modules[name] = as_module(module)  # add_module would refuse such names as `training`
+    return holder
+
+
+def take_inventory(model: Modules) -> Inventory:
+    modules = dict(_walk(as_module(model), ""))
     entries: dict[int, Entry] = {}
     for path, module in modules.items():
         for attribute, param in module._parameters.items():

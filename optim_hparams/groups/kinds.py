@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import translate
@@ -22,6 +23,8 @@ _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _ENDS_IN_NORM = re.compile(r"Norm(alization)?(\d[dD])?$")
 _STATISTICS = {"rsqrt", "sqrt", "var", "std", "norm", "normalize", "layer_norm", "rms_norm", "group_norm", "batch_norm"}
 _EPSILONS = ("eps", "epsilon", "variance_epsilon")
+_MOST_DECORATORS = 4
+_ADAPTS_AN_EMBEDDING = re.compile(r"(^|\.)\w*_embedding_[AB]\.[^.]+$")  # PEFT's, such as lora_embedding_A.default
 
 
 def is_vector(param: Tensor) -> bool:
@@ -40,9 +43,17 @@ def is_norm(module: nn.Module) -> bool:
     # A home-made norm may be called anything, but it holds only vectors and divides by a statistic.
     if not all(map(is_vector, module.parameters())):
         return False
-    calls = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+    calls = _names_in(type(module).forward, _MOST_DECORATORS)
     is_named_so = any("Norm" in name for name in names)
     return is_named_so or not _STATISTICS.isdisjoint(calls) or any(hasattr(module, name) for name in _EPSILONS)
+
+
+def _names_in(function: object, depth: int) -> set[str]:
+    """Those that its code uses, and the code of what it decorates."""
+    if depth < 0 or not inspect.isfunction(function := inspect.unwrap(function)):  # type: ignore[arg-type]
+        return set()
+    inner = (value for value in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(value))
+    return set(function.__code__.co_names).union(*(_names_in(own, depth - 1) for own in inner))
 
 
 def once_per_module(test: Callable[[nn.Module], bool]) -> Callable[[nn.Module], bool]:
@@ -51,8 +62,8 @@ def once_per_module(test: Callable[[nn.Module], bool]) -> Callable[[nn.Module], 
     return lambda module: known[id(module)] if id(module) in known else known.setdefault(id(module), test(module))
 
 
-def is_embedding(module: nn.Module) -> bool:
-    return isinstance(module, _EMBEDDINGS)
+def is_embedding(alias: Alias) -> bool:
+    return isinstance(alias.owner, _EMBEDDINGS) or _ADAPTS_AN_EMBEDDING.search(alias.name) is not None
 
 
 def is_matrix_layer(module: nn.Module) -> bool:
@@ -103,7 +114,7 @@ class Exemptions:
         if kind == "norm":
             return self._is_norm(alias.owner)
         if kind == "embedding":
-            return is_embedding(alias.owner)
+            return is_embedding(alias)
         if kind == "transformers":
             return isinstance(alias.owner, nn.LayerNorm) or _TRANSFORMERS_NAMES.search(alias.name.lower()) is not None
         if kind == "super_gradients":

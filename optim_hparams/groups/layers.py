@@ -107,7 +107,7 @@ def depths(inventory: Inventory, blocks: list[str]) -> dict[Entry, int]:
             if (number := block_of(alias)) is not None:
                 places.append(number)
                 last_block = number if alias is entry.aliases[0] else last_block
-            elif is_embedding(alias.owner) or _STEM.search(alias.name):
+            elif is_embedding(alias) or _STEM.search(alias.name):
                 places.append(0)
             elif HEAD.search(alias.name) or alias is not entry.aliases[0]:
                 places.append(head)

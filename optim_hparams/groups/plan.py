@@ -25,15 +25,23 @@ class GroupPlan:
     is_exempt: bool  # from decay
 
 
-class Memory(NamedTuple):
-    """Bytes, over all processes. `state` is None if another library's optimizer does not tell."""
-
+class _Bytes(NamedTuple):
     weights: int
     gradients: int
     state: int | None
 
+
+class Memory(_Bytes):
+    """Bytes, over all processes: `weights`, `gradients` and `state`, which are on the device, and `host_state`.
+
+    `state` is None if another library's optimizer does not tell.
+    """
+
+    host_state: int = 0  # what `offload` moves. It is no item of the tuple, which programs unpack into three
+
     def __str__(self) -> str:
-        return "memory: " + ", ".join(f"{name} {in_units(size)}" for name, size in self._asdict().items())
+        text = "memory: " + ", ".join(f"{name} {in_units(size)}" for name, size in self._asdict().items())
+        return f"{text} on the device; state {in_units(self.host_state)} on the host" if self.host_state else text
 
 
 class ParamPlan:
@@ -71,7 +79,8 @@ class Plan(Mapping[str, ParamPlan]):
 
     def __init__(self, params: Sequence[ParamPlan], groups: Sequence[GroupPlan], everything: Sequence[Entry]) -> None:
         self._everything = everything  # the untrainable parameters too
-        self._state_bytes: Callable[[ParamPlan], int | None] = lambda planned: None  # a recipe knows better
+        # On the device and on the host. A recipe knows better.
+        self._state_bytes: Callable[[ParamPlan], tuple[int | None, int]] = lambda planned: (None, 0)
         self._params, self._groups = list(params), list(groups)
         self._by_alias = {alias.name: planned for planned in params for alias in planned._entry.aliases}
 
@@ -101,12 +110,14 @@ class Plan(Mapping[str, ParamPlan]):
     def memory(self) -> Memory:
         """What training will allocate for the parameters. Buffers and activations are not counted."""
         trained = [planned for planned in self._params if not planned.frozen]
-        states = list(map(self._state_bytes, trained))
-        return Memory(
+        states, on_host = zip(*map(self._state_bytes, trained))
+        memory = Memory(
             sum(_bytes(entry.param) for entry in self._everything),
             sum(_bytes(planned.param) for planned in trained),
-            None if None in states else sum(filter(None, states)),
+            None if None in states else sum(states),
         )
+        memory.host_state = sum(on_host)
+        return memory
 
     def __str__(self) -> str:
         lines = [

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections import ChainMap, defaultdict
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from .._errors import ConfigError, under, unknown
-from .inventory import Entry, Inventory, take_inventory
+from .inventory import Entry, Inventory, Modules, take_inventory
 from .kinds import Exemptions, is_bias, is_convolution
 from .layers import depths, end_layers, find_blocks
 from .plan import GroupPlan, ParamPlan, Plan
@@ -26,9 +24,10 @@ class _Causes(NamedTuple):
     multipliers: tuple[str, ...]
     exempt: bool
     matrices: str  # how Muon is to read a tensor of more than two dimensions, if the recipe leaves that open
+    given: int  # the number of the trainer's own group that it is in, or -1
 
 
-def make_plan(model: nn.Module, spec: GroupsSpec, optimizer: OptimizerSpec) -> Plan:
+def make_plan(model: Modules, spec: GroupsSpec, optimizer: OptimizerSpec) -> Plan:
     inventory = take_inventory(model)
     trainable = [entry for entry in inventory.entries if entry.param.requires_grad]
     if not trainable:
@@ -45,6 +44,7 @@ def make_plan(model: nn.Module, spec: GroupsSpec, optimizer: OptimizerSpec) -> P
     depth_of = depths(inventory, blocks) if blocks else {}
     multiplied = _multiplied(inventory, spec)
     exemptions = Exemptions(inventory, spec.no_decay)
+    given_group_of = {id(param): n for n, group in enumerate(spec.given_groups) for param in group["params"]}
 
     groups: dict[_Causes, GroupPlan] = {}
     planned = []
@@ -53,7 +53,8 @@ def make_plan(model: nn.Module, spec: GroupsSpec, optimizer: OptimizerSpec) -> P
         multipliers = tuple(key for key, entries in multiplied.items() if entry in entries)
         numbers = tuple(rules_of.get(entry, ()))
         matrices = _matrices(entry, [spec.rules[number] for number in numbers], optimizer)
-        causes = _Causes(numbers, depth_of.get(entry, 0), multipliers, exemption is not None, matrices)
+        given = given_group_of.get(id(entry.param), -1)
+        causes = _Causes(numbers, depth_of.get(entry, 0), multipliers, exemption is not None, matrices, given)
         if causes not in groups:
             groups[causes] = _plan_group(causes, spec, optimizer, len(blocks))
         _check_shape(entry, groups[causes])
@@ -107,8 +108,9 @@ def _multiplied(inventory: Inventory, spec: GroupsSpec) -> dict[str, set[Entry]]
 
 def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, block_count: int) -> GroupPlan:
     rules = [spec.rules[number] for number in causes.rules]
-    optimizer = _optimizer_of(rules, optimizer)
-    lr_mult, wd_mult, frozen, reasons = 1.0, 1.0, False, []
+    given = spec.given_groups[causes.given] if causes.given >= 0 else {}
+    main, optimizer = optimizer, _optimizer_of(rules, optimizer)
+    lr_mult, wd_mult, frozen, reasons = 1.0, 1.0, bool(spec.given_groups) and not given, []
     name_parts = [rule.name for rule in rules] + [key.removesuffix("_lr_mult") for key in causes.multipliers]
     if spec.layer_rate is not None:
         lr_mult = spec.layer_rate ** (block_count + 1 - causes.depth)
@@ -122,13 +124,16 @@ def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, blo
     own: dict[str, Any] = {"weight_decay": 0.0} if causes.exempt and "weight_decay" in optimizer.settings else {}
     for rule in rules:
         _check_fields(rule, optimizer)
-        own.update(rule.settings)
+        own.update({**rule.settings, **rule.storage})
         lr_mult *= 1.0 if rule.lr_mult is None else rule.lr_mult
         wd_mult *= 1.0 if rule.wd_mult is None else rule.wd_mult
         frozen = frozen if rule.freeze is None else rule.freeze
         reasons.append(f"rule {rule.name}")
 
-    merged, replaced = {**optimizer.settings, **own}, frozenset(own)
+    replaced = frozenset(own)
+    if optimizer is main:
+        own = {**{key: value for key, value in given.items() if key != "params"}, **own}
+    merged = {**optimizer.settings, **own}
     if causes.matrices:
         own["matrices"] = causes.matrices
         reasons.append(f"matrices: {causes.matrices}")
@@ -143,7 +148,7 @@ def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, blo
         own["weight_decay"] = merged["weight_decay"] * wd_mult * correction
     if not spec.apply_lr_mult_to_wd:
         check_separable_decay(optimizer, merged)
-    name = "+".join(filter(None, [*name_parts, causes.matrices, "no_decay" * causes.exempt])) or "default"
+    name = "+".join(filter(None, [*name_parts, causes.matrices, "no_decay" if causes.exempt else ""])) or "default"
     settings = {**own, "lr_mult": lr_mult * overall, "name": name}
     is_exempt = causes.exempt and not own.get("weight_decay")
     return GroupPlan(optimizer, settings, frozen, tuple(reasons), replaced, tuple(r.name for r in rules), is_exempt)

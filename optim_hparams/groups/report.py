@@ -70,7 +70,7 @@ def render(params: Sequence[Line], group_count: int) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _fold(params: Sequence[Line]) -> list[list[Line]]:

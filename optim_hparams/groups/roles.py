@@ -13,6 +13,7 @@ from .layers import HEAD, end_layers, real_block_lists
 KINDS = ("bias", "norm", "embedding", "head", "hidden_matrix")
 
 _LEARNED_TABLE = re.compile(r"token|emb|(^|_)pos(ition(al|s)?)?(_|$)")  # such as cls_token or pos_embed
+_ACTS_ELEMENTWISE = re.compile(r"(^|_)(log|bias(es)?|table|scale|gamma|time)(_|\d*$)")  # such as Mamba's A_log
 _PATCH_EMBEDDING = re.compile(r"(^|\.)(patch_emb\w*|conv_proj)\.")
 
 
@@ -30,16 +31,23 @@ def kinds_of(inventory: Inventory) -> dict[Entry, set[str]]:
                 "head": id(alias.owner) in heads,
             }
             own.update(kind for kind, holds in tests.items() if holds)
-        is_broadcast_vector = entry.param.ndim > 2 and is_vector(entry.param)
-        if not own and entry.param.ndim >= 2 and not is_broadcast_vector:
+        if not own and _is_a_linear_map(entry):
             own.add("hidden_matrix")
     return kinds
+
+
+def _is_a_linear_map(entry: Entry) -> bool:
+    """As against a vector that is shaped for broadcasting, or a grid of numbers that each act alone."""
+    param, (alias, *_) = entry.param, entry.aliases
+    if param.ndim < 2 or (param.ndim > 2 and is_vector(param)):
+        return False
+    return is_matrix_layer(alias.owner) or _ACTS_ELEMENTWISE.search(alias.attribute) is None
 
 
 def _embeds(alias: Alias, param: Tensor) -> bool:
     if is_matrix_layer(alias.owner):
         return param.ndim >= 2 and _PATCH_EMBEDDING.search(alias.name) is not None
-    return is_embedding(alias.owner) or _LEARNED_TABLE.search(alias.attribute) is not None
+    return is_embedding(alias) or _LEARNED_TABLE.search(alias.attribute) is not None
 
 
 def _head_modules(inventory: Inventory) -> set[int]:

@@ -57,6 +57,11 @@ def _by_type(entries: Sequence[Entry], types: Sequence[str]) -> set[Entry]:
 
 
 def select(inventory: Inventory, rule: RuleSpec) -> set[Entry]:
+    if rule.optional:
+        try:
+            return select(inventory, replace(rule, optional=None))
+        except ConfigError:
+            return set()
     if rule.first_name_only:
         whole = {Entry(entry.param, entry.aliases[:1]): entry for entry in inventory.entries}
         found = select(Inventory(list(whole), inventory.modules), replace(rule, first_name_only=None))

@@ -33,6 +33,8 @@ class RuleSpec:
     first_name_only: bool | None = None
     optimizer: OptimizerSpec | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
+    optional: bool | None = None
+    storage: Mapping[str, Any] = field(default_factory=dict)  # how its groups hold their state
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,5 @@ class GroupsSpec:
     apply_lr_mult_to_wd: bool = True
     rules: Sequence[RuleSpec] = ()
     lr_mult: float | None = None
+    # Groups that a trainer has made, each with `params`. Their settings stand in for the main optimizer's.
+    given_groups: Sequence[Mapping[str, Any]] = ()

@@ -6,23 +6,22 @@ import glob
 import warnings
 from collections.abc import Mapping
 
-from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import under
 from ..groups import Plan
-from ..groups.inventory import take_inventory
+from ..groups.inventory import Modules, take_inventory
 from ..groups.selection import by_glob
 from ..groups.spec import OptimizerSpec
 from ..optim import Clip
 from ..optim.combined import Combined
-from ..optim.options import DEFAULTS
+from ..optim.options import DEFAULTS, OF_STORAGE
 from .clip import ClipHparams
 from .kernel import KernelHparams
 from .optimizer import KERNEL_OPTIONS, OptimizerHparams, refuse_kernel_options
 
 
-def clip_for(model: nn.Module, plan: Plan, hparams: ClipHparams | None) -> Clip | None:
+def clip_for(model: Modules, plan: Plan, hparams: ClipHparams | None) -> Clip | None:
     """The recipe's globs reach a tied parameter under all its names. The optimizer knows only the first."""
     if hparams is None:
         return None
@@ -52,7 +51,7 @@ def assemble(
         with under("kernel"):
             refuse_kernel_options(" + ".join(spec.name for spec in groups_of), options)
     unfused = " + ".join(spec.name for spec in groups_of if not optimizers[spec]._is_fused())
-    ignored = " or ".join(name for name in ("rounding", "state_dtype") if options[name] != DEFAULTS[name])
+    ignored = " or ".join(name for name in OF_STORAGE if options[name] != DEFAULTS[name])
     if unfused and ignored:
         message = f"{unfused} is not fused, so its parameters do not get the kernel's {ignored}"
         warnings.warn(f"{message}. In 16-bit weights, most of its updates may be rounded away", stacklevel=3)

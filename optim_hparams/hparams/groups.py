@@ -11,6 +11,7 @@ from ..groups.kinds import NO_DECAY_KINDS, OTHER_TOOLS_KINDS
 from ..groups.planner import check_separable_decay
 from ..groups.roles import KINDS
 from ..groups.spec import GroupsSpec, OptimizerSpec, RuleSpec
+from ..optim.options import OF_STORAGE, read_option
 from .base import CheckedHparams, annotations_of, described, from_data, read_keys
 from .optimizer import OptimizerHparams
 from .registration import optimizer_registry
@@ -18,6 +19,7 @@ from .registration import optimizer_registry
 # ruff: noqa: UP045  # yahp takes no `X | None`
 
 _SELECTORS = ("match", "regex", "type", "ndim", "kind", "exclude")
+_LATER_KEYS = ("optional", "offload")  # a registered optimizer's field of such a name keeps its meaning
 
 
 @dataclass
@@ -47,12 +49,19 @@ class RuleHparams(CheckedHparams):
     kind: list[str] = described("Kinds of parameter: bias, norm, embedding, head or hidden_matrix.", [])
     exclude: list[str] = described("Globs of parameters to leave out.", [])
     first_name_only: Optional[bool] = described("Match a tied parameter only under its first name.", None)
+    optional: Optional[bool] = described("Allow the rule to match nothing.", None)
+    rounding: Optional[str] = described("In place of the kernel's.", None)
+    state_dtype: Optional[str] = described("In place of the kernel's.", None)
+    offload: Optional[bool] = described("In place of the kernel's.", None)
 
     def __post_init__(self) -> None:
         with under("kind"):
             self.kind = [choose("kind", kind, KINDS) for kind in as_list(self.kind, split=True)]
         super().__post_init__()
         self._require_at_least(0, "lr_mult", "wd_mult")
+        for name in OF_STORAGE:
+            if getattr(self, name) is not None:
+                setattr(self, name, read_option(name, getattr(self, name)))
         if all(getattr(self, key) in (None, []) for key in _SELECTORS):
             raise ConfigError(f"a rule selects its parameters by {', '.join(_SELECTORS)}, and this has none")
         try:
@@ -132,7 +141,7 @@ class Grouping:
         # Without an optimizer of its own, which one a rule meets is known only once there is a model.
         candidates = [self.optimizers[own]] if own else list(self.optimizers.values())
         owner_of = {field: hparams for hparams in reversed(candidates) for field in annotations_of(type(hparams))}
-        rule_keys = annotations_of(RuleHparams)
+        rule_keys = [key for key in annotations_of(RuleHparams) if key not in _LATER_KEYS or key not in owner_of]
         values = read_keys(data, [*rule_keys, "optimizer", *owner_of])
         rule = RuleHparams(**{key: values[key] for key in rule_keys if key in values})
         settings = {}
@@ -145,12 +154,14 @@ class Grouping:
         saved = {key: value for key, value in rule._values().items() if value not in (None, [])} | settings
         if own:
             saved["optimizer"] = optimizer_registry._write(self.optimizers[own])
-        if saved.keys() <= {*_SELECTORS, "first_name_only"}:
+        if saved.keys() <= {*_SELECTORS, "first_name_only", "optional"}:
             raise ConfigError(
                 "the rule sets nothing: give it lr_mult, wd_mult, freeze or a field of the optimizer. "
                 "If it only names parameters for a schedule's `only`, give it `lr_mult: 1`"
             )
-        return RuleSpec(name, **rule._values(), optimizer=own, settings=settings), saved
+        selection = rule._values()
+        storage = {key: value for key in OF_STORAGE if (value := selection.pop(key)) is not None}
+        return RuleSpec(name, **selection, optimizer=own, settings=settings, storage=storage), saved
 
 
 def write_groups(groups: ParamGroupsHparams) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class KernelHparams(CheckedHparams):
     state_dtype: str = described("auto, fp32, bf16 or 8bit. auto is fp32 for 16-bit weights.", DEFAULTS["state_dtype"])
     nonfinite: str = described("auto, skip, raise or propagate. auto skips when clipping.", DEFAULTS["nonfinite"])
     max_skips: Optional[int] = described("If set, raise after this many skipped steps in a row.", None)  # noqa: UP045
+    offload: bool = described("Keep the state of GPU parameters in pinned host memory.", DEFAULTS["offload"])
 
     def __post_init__(self) -> None:
         for name in CHOICES:

@@ -4,36 +4,65 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..compiler import storage
+from ..compiler.trace import state_layouts
 from ..groups.plan import GroupPlan, ParamPlan
 from ..groups.spec import OptimizerSpec
+from ..optim.options import OF_STORAGE
+from ..rules.value import Per
+from ..schedules import fields
 from .kernel import KernelHparams
 from .optimizer import OptimizerHparams
+from .schedule import SchedulerHparams
+
+Bytes = tuple[int | None, int]  # on the device and on the host
 
 
 def state_bytes(
-    optimizers: Mapping[OptimizerSpec, OptimizerHparams], kernel: KernelHparams
-) -> Callable[[ParamPlan], int | None]:
+    optimizers: Mapping[OptimizerSpec, OptimizerHparams], kernel: KernelHparams, schedules: Sequence[SchedulerHparams]
+) -> Callable[[ParamPlan], Bytes]:
     """The function gives None where another library's optimizer cannot step a meta tensor."""
 
     @functools.cache
-    def measured(group: GroupPlan, shape: torch.Size, dtype: torch.dtype) -> int | None:
+    def measured(group: GroupPlan, shape: torch.Size, dtype: torch.dtype) -> Bytes:
         hparams, param = optimizers[group.optimizer], torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
         param.grad = torch.empty_like(param)
-        options = {"rounding": kernel.rounding, "state_dtype": kernel.state_dtype} if hparams._is_fused() else {}
+        options = {name: getattr(kernel, name) for name in OF_STORAGE} if hparams._is_fused() else {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # `build` gives them
             optimizer = hparams._construct([{**group.settings, "params": [param]}], options)
             try:
+                _take_to_peaks(optimizer.param_groups[0], group.rules, schedules)
                 optimizer.step()
             except Exception:  # a stranger's step can raise anything
                 if hparams._is_fused():
                     raise
-                return None
-        return sum(value.nbytes for value in optimizer.state[param].values() if isinstance(value, Tensor))
+                return None, 0
+        sizes = {key: value.nbytes for key, value in optimizer.state[param].items() if isinstance(value, Tensor)}
+        on_host = sum(sizes.get(key, 0) for key in _offloaded_keys(optimizer)) if options else 0
+        return sum(sizes.values()) - on_host, on_host
 
     return lambda planned: measured(planned._group, planned.param.shape, planned.param.dtype)
+
+
+def _take_to_peaks(group: dict[str, Any], rules: Sequence[str], schedules: Sequence[SchedulerHparams]) -> None:
+    """A momentum that is scheduled from 0 needs its state only later."""
+    for schedule in schedules:
+        field, values = fields.field_named(group, schedule.field), getattr(schedule, "values", None)
+        if field and values and (not schedule.only or set(schedule.only) & set(rules)):
+            fields.set_value(group, field, max(values))
+
+
+def _offloaded_keys(optimizer: Any) -> list[str]:
+    """As if the parameter were on a GPU."""
+    (part,) = optimizer._parts()
+    if not part.settings[0]["storage"].offload:
+        return []
+    layouts = state_layouts(part.sample_programs()[0].variant).items()
+    return [storage.operands(name, layout.dtype)[0].name for name, layout in layouts if layout.per == Per.ELEMENT]

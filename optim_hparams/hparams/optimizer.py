@@ -22,12 +22,12 @@ from ..groups.spec import OptimizerSpec
 from ..optim import FusedOptimizer, recording
 from ..optim.clip import as_clip
 from ..optim.combined import Combined
-from ..optim.options import ADD_ONS, DEFAULTS, OPTIMIZER_WIDE, read_option
+from ..optim.options import ADD_ONS, DEFAULTS, OF_STORAGE, OPTIONS, read_option
 from ..params.naming import split_named
 from .base import CheckedHparams, default_of, described
 from .signature import help_for
 
-KERNEL_OPTIONS = ("backend", "rounding", "state_dtype")
+KERNEL_OPTIONS = ("backend", *OF_STORAGE)
 
 
 @dataclasses.dataclass
@@ -51,10 +51,10 @@ class OptimizerHparams(CheckedHparams):
 
         Args:
             param_group: Tensors, named tensors or group dicts. The dicts are not changed.
-            options: `clip`, `nonfinite`, `backend`, `rounding`, `state_dtype` and `max_skips`.
+            options: `clip`, `nonfinite`, `backend`, `rounding`, `state_dtype`, `offload` and `max_skips`.
         """
-        for name in options.keys() - set(OPTIMIZER_WIDE):
-            raise TypeError(unknown("option", name, OPTIMIZER_WIDE))
+        if odd := options.keys() - set(OPTIONS):
+            raise TypeError(unknown("option", odd.pop(), OPTIONS))
         if isinstance(param_group, Tensor | set | torch.nn.Module):
             raise TypeError(f"expected a list of tensors or of groups, got a {type(param_group).__name__}")
         given = [param_group] if isinstance(param_group, Mapping) else list(param_group)
@@ -78,11 +78,16 @@ class OptimizerHparams(CheckedHparams):
         return issubclass(cls.optimizer_cls, FusedOptimizer)
 
     def _construct(self, groups: list[Any], options: Mapping[str, Any]) -> Optimizer:
-        arguments = {**self._arguments(self._values()), **options}
+        # A subclass that was written before `offload` may not take it.
+        given = {name: value for name, value in options.items() if name != "offload" or value}
+        arguments = {**self._arguments(self._values()), **given}
         if self._is_fused():
             return self.optimizer_cls(groups, **arguments)
         # Other classes check their defaults only, and some take no named tensors.
         groups = [_for_foreign_class(g) for g in (groups if _are_dicts(groups) else [{"params": groups}])]
+        for group in groups:
+            of_ours = {key: value for key, value in group.items() if key not in arguments}
+            refuse_kernel_options(self.optimizer_cls.__name__, of_ours)
         try:
             return self.optimizer_cls(groups, **arguments)
         except ValueError as error:
@@ -163,6 +168,7 @@ class FusedHparams(OptimizerHparams):
     cautious: bool = described(help_for(FusedOptimizer, "cautious"), False)
     cautious_decay: bool = described(help_for(FusedOptimizer, "cautious_decay"), False)
     ema_decay: Optional[float] = described(help_for(FusedOptimizer, "ema_decay"), None)  # noqa: UP045
+    ema_warmup: bool = described(help_for(FusedOptimizer, "ema_warmup"), False)
 
 
 def refuse_kernel_options(name: str, options: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ from ..optim import (
     AdafactorHF,
     Adam,
     AdamW,
+    AdamWScheduleFree,
     AdEMAMix,
     DecoupledAdamW,
     DecoupledLionW,
@@ -18,6 +19,7 @@ from ..optim import (
     Lamb,
     Lion,
     Muon,
+    Prodigy,
     RAdam,
     RMSprop,
     RMSpropTF,
@@ -265,6 +267,47 @@ class AdEMAMixHparams(FusedHparams):
     weight_decay: float = auto(AdEMAMix, "weight_decay")
 
 
+@dataclass
+class ProdigyHparams(FusedHparams):
+    """Settings of `optim_hparams.optim.Prodigy`."""
+
+    optimizer_cls = Prodigy
+
+    lr: float = auto(Prodigy, "lr")
+    betas: Floats = auto(Prodigy, "betas")
+    beta3: Optional[float] = auto(Prodigy, "beta3")
+    eps: float = auto(Prodigy, "eps")
+    weight_decay: float = auto(Prodigy, "weight_decay")
+    decouple: bool = auto(Prodigy, "decouple")
+    use_bias_correction: bool = auto(Prodigy, "use_bias_correction")
+    safeguard_warmup: bool = auto(Prodigy, "safeguard_warmup")
+    d0: float = auto(Prodigy, "d0")
+    d_coef: float = auto(Prodigy, "d_coef")
+    growth_rate: float = auto(Prodigy, "growth_rate")
+    fsdp_in_use: bool = auto(Prodigy, "fsdp_in_use")
+    slice_p: int = auto(Prodigy, "slice_p")
+
+
+@dataclass
+class AdamWScheduleFreeHparams(FusedHparams):
+    """Settings of `optim_hparams.optim.AdamWScheduleFree`."""
+
+    optimizer_cls = AdamWScheduleFree
+
+    lr: float = auto(AdamWScheduleFree, "lr")
+    betas: Floats = auto(AdamWScheduleFree, "betas")
+    eps: float = auto(AdamWScheduleFree, "eps")
+    weight_decay: float = auto(AdamWScheduleFree, "weight_decay")
+    warmup_steps: int = auto(AdamWScheduleFree, "warmup_steps")
+    r: float = auto(AdamWScheduleFree, "r")
+    weight_lr_power: float = auto(AdamWScheduleFree, "weight_lr_power")
+
+
+# Programs may have registered these names before they were built in, so a registration takes them over.
+YIELDING: dict[str, type[OptimizerHparams]] = {
+    "prodigy": ProdigyHparams,
+    "adamw_schedule_free": AdamWScheduleFreeHparams,
+}
 BUILT_IN: dict[str, type[OptimizerHparams]] = {
     "adam": AdamHparams,
     "adamw": AdamWHparams,
@@ -282,4 +325,5 @@ BUILT_IN: dict[str, type[OptimizerHparams]] = {
     "adafactor": AdafactorHparams,
     "adafactor_hf": AdafactorHFHparams,
     "ademamix": AdEMAMixHparams,
+    **YIELDING,
 }

@@ -13,7 +13,7 @@ from .._errors import fold
 from ..optim import FusedOptimizer
 from . import other_libraries
 from .optimizer import FusedHparams, OptimizerHparams
-from .optimizers import BUILT_IN
+from .optimizers import BUILT_IN, YIELDING
 from .plugins import OpenRegistry, require_dataclass
 from .registry import RegistryError
 from .signature import fields_of
@@ -23,7 +23,7 @@ ENTRY_POINT_GROUP = "optim_hparams.optimizers"
 
 class OptimizerRegistry(OpenRegistry[OptimizerHparams]):
     def __init__(self) -> None:
-        super().__init__("optimizer", ENTRY_POINT_GROUP, BUILT_IN)
+        super().__init__("optimizer", ENTRY_POINT_GROUP, BUILT_IN, YIELDING)
         for name in other_libraries.TORCH:
             self._add_lazy(name, "torch.optim", "torch")
         for name in other_libraries.TORCH_OPTIMIZER:
@@ -72,7 +72,7 @@ def register_optimizer(name: str, cls: type[Optimizer] | type[OptimizerHparams])
     """Make an optimizer available to recipes, flags and templates.
 
     Args:
-        name: Its key. One that is taken, in any spelling, is an error.
+        name: Its key. One that is taken, in any spelling, is an error, unless it was built in after 0.2.
         cls: An optimizer class, whose dataclass is made from its signature and docstring, or such a dataclass.
 
     Returns:

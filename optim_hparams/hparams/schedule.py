@@ -90,10 +90,10 @@ class SchedulerHparams(CheckedHparams):
         clock = Clock(total_steps, steps_per_epoch, batch_size, tokens_per_batch)
         track, plateaus = self._track(clock)
         decays = optimizer.defaults.get("weight_decay")
-        labels = [
-            [str(group.get("name")), *[EXEMPT] * bool(decays and not group.get("weight_decay"))]
-            for group in optimizer.param_groups
-        ]
+        labels = []
+        for group in optimizer.param_groups:
+            name, is_exempt = str(group.get("name")), decays and not group.get("weight_decay")
+            labels.append([name, EXEMPT] if is_exempt else [name])
         return Timetable([track], plateaus, clock, self._units()).scheduler(optimizer, labels)
 
     def _track(self, clock: Clock) -> tuple[Track, list[Plateau]]:

@@ -10,13 +10,13 @@ import typing
 from typing import Any, Optional, Union
 
 import docstring_parser
-import yahp
 
 from .._decode import field_type
-from ..optim.options import HINTS, OPTIMIZER_WIDE
+from ..optim.options import HINTS, OPTIONS
 from .base import described
 
 _EXAMPLE_LR = 0.1
+_NO_FIELDS = {*HINTS, *OPTIONS} - {"offload"}  # which a registered class may have for its own ends
 _PRIMITIVES = (bool, int, float, str)
 _ALWAYS_FLOAT = ("lr", "weight_decay", "momentum", "dampening", "eps")  # whose default is often written as 0 or 1
 
@@ -50,8 +50,10 @@ def help_for(optimizer_class: type, name: str) -> str:
 def auto(optimizer_class: type, name: str) -> Any:
     """A dataclass field with the default and help of that argument of `optimizer_class`."""
     doc = help_for(optimizer_class, name)
-    field = yahp.auto(optimizer_class, name, doc=doc)
-    return described(doc, field.default, example=_EXAMPLE_LR if name == "lr" else dataclasses.MISSING)
+    if (argument := inspect.signature(optimizer_class).parameters.get(name)) is None:
+        raise ValueError(f"{optimizer_class.__name__} does not have an argument named {name}")
+    default = dataclasses.MISSING if argument.default is argument.empty else argument.default
+    return described(doc, default, example=_EXAMPLE_LR if name == "lr" else dataclasses.MISSING)
 
 
 def fields_of(optimizer_class: type) -> list[tuple[str, Any, Any]]:
@@ -62,7 +64,7 @@ def fields_of(optimizer_class: type) -> list[tuple[str, Any, Any]]:
         hints = {}
     fields = []
     for name, argument in list(inspect.signature(optimizer_class).parameters.items())[1:]:
-        if name in (*HINTS, *OPTIMIZER_WIDE) or argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
+        if name in _NO_FIELDS or argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
             continue
         annotation = _annotation(name, hints.get(name), argument.default)
         if annotation is None and argument.default is argument.empty:

@@ -28,7 +28,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..compiler.decay import DECOUPLED, L2, SCALED
-from ..rules import Rule, Value, maximum, sqrt, where
+from ..rules import Rule, State, Value, maximum, sqrt, where
 from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import TorchOptions
@@ -83,7 +83,13 @@ def _radam_direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
 
 
 MOMENTS = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
-ADAM = Rule("adam", {**MOMENTS, "max_exp_avg_sq": 0.0}, _adam_coefficients, direction=_adam_direction)
+# A maximum would keep the largest rounding error that 8 bits have ever given the squares.
+_WITH_MAXIMUM: dict[str, float | State] = {
+    "exp_avg": 0.0,
+    "exp_avg_sq": State(bf16_with="amsgrad"),
+    "max_exp_avg_sq": 0.0,
+}
+ADAM = Rule("adam", _WITH_MAXIMUM, _adam_coefficients, direction=_adam_direction)
 RADAM = Rule("radam", MOMENTS, _radam_coefficients, direction=_radam_direction)
 
 

@@ -3,52 +3,59 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..compiler.averaging import AVERAGE
 from ..params.naming import describe_param
 from ..params.sharding import is_dtensor
 from ..step.jobs import Groups
 
 
+class Average(NamedTuple):
+    group: dict[str, Any]
+    of: Callable[[Tensor], Tensor | None]  # None if the parameter is its own average, as before its first step
+
+
 @contextmanager
 def averaged_weights(
-    groups: Groups, state: Mapping[Tensor, Mapping[str, Any]], model: nn.Module | None
+    averages: Sequence[Average], groups: Groups, trained: Container[Tensor], model: nn.Module | None
 ) -> Iterator[None]:
-    """A parameter that has not been stepped yet is its own average."""
-    params = [param for group in groups if group.get("ema_decay") is not None for param in group["params"]]
-    if not params:
+    if not averages:
         raise RuntimeError("no group keeps an average of its weights: set ema_decay, to 0.999 say")
-    for group in groups:
-        if group.get("ema_decay") is None and (trained := [param for param in group["params"] if param in state]):
-            warnings.warn(
-                f"{describe_param(groups, trained[0])} keeps its live value beside the others' averages: its group has "
-                "no ema_decay. Set that for each optimizer, or to 0 where the live weights are wanted",
-                stacklevel=5,
-            )
-            break
-    if model is None and any(map(is_dtensor, params)):
+    have_none = (group for group in groups if not any(group is own.group for own in averages))
+    if left_out := [param for group in have_none for param in group["params"] if param in trained]:
+        warnings.warn(
+            f"{describe_param(groups, left_out[0])} keeps its live value beside the others' averages: its group has "
+            "no ema_decay. Set that for each optimizer, or to 0 where the live weights are wanted",
+            stacklevel=5,
+        )
+    if model is None and any(is_dtensor(param) for own in averages for param in own.group["params"]):
         raise ValueError(
             "the weights are sharded, and FSDP2 would keep using its gathered copies: call averaged(model)"
         )
-    params = [param for param in params if AVERAGE in state.get(param, ())]
-    live = [param.detach().clone() for param in params]
+    live: list[tuple[Tensor, Tensor]] = []
     try:
-        _reshard_and_copy(params, [state[param][AVERAGE] for param in params], model)
+        with torch.no_grad():
+            reshard(model)
+            for group, average_of in averages:
+                for param in group["params"]:
+                    if (average := average_of(param)) is not None:
+                        live.append((param, param.clone()))
+                        param.copy_(average)
         yield
     finally:
-        _reshard_and_copy(params, live, model)
+        with torch.no_grad():
+            reshard(model)
+            for param, weight in live:
+                param.copy_(weight)
 
 
-@torch.no_grad()
-def _reshard_and_copy(params: list[Tensor], values: list[Tensor], model: nn.Module | None) -> None:
+def reshard(model: nn.Module | None) -> None:
+    """FSDP2's root stays gathered after a forward, and would not see a change of its shards."""
     for module in model.modules() if model is not None else ():
-        if callable(reshard := getattr(module, "reshard", None)):  # FSDP2's root stays gathered after a forward
-            reshard()
-    for param, value in zip(params, values):
-        param.copy_(value)
+        if callable(own := getattr(module, "reshard", None)):
+            own()

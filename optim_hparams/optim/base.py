@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,8 @@ from .._numbers import number, whole_number
 from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.restorer import Request, Restorer
 from ..checkpoint.saving import hide_group_names
-from ..params.sharding import FSDP1_HIDES_THE_WHOLE, any_fsdp1_shard
+from ..params.flattening import BY_REPLACING, Outlines
+from ..step.gather import FusedPart
 from ..step.jobs import Part, Policy
 from ..step.record import Record
 from ..step.skipping import skipped_steps
@@ -28,10 +29,28 @@ from .clip import Clip, Clipping, as_clip
 from .in_backward import stepping_in_backward
 from .options import read_option
 
+_NORMS_WOULD_BE_LOCAL = (
+    "each rank would take its own norms, since {}. Leave clipping and skipping to that tool, or use FSDP2 (fully_shard)"
+)
+
+
+def _for_partial_view(parts: Sequence[Part], policy: Policy, flattening: str | None) -> Policy:
+    """Refuse what needs more than this rank sees: flat shards, or else ZeroRedundancyOptimizer's few tensors."""
+    for part in parts:
+        for program in part.sample_programs() if isinstance(part, FusedPart) else ():
+            name = program.variant.rule.name
+            if flattening and program.needs_whole_tensors:
+                raise ConfigError(f"{name} needs whole tensors here, but {flattening}. Use FSDP2 (fully_shard)")
+            if program.pools:
+                raise ConfigError(f"{name} sums over all parameters, but ZeroRedundancyOptimizer gives each rank a few")
+    if flattening and policy.needs_whole_gradients:
+        raise ConfigError(_NORMS_WOULD_BE_LOCAL.format(flattening))
+    return policy._replace(reports_norm=False)
+
 
 def copyable_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """As in torch, hooks and a scheduler's patched methods stay behind. So does anything that holds addresses."""
-    left_out = ("step", "add_param_group", "_stepper", "_binding", "_clipping", "recording")
+    left_out = ("step", "add_param_group", "_stepper", "_binding", "_clipping", "recording", "_in_flight", "_outlines")
     return {key: value for key, value in vars(optimizer).items() if key not in left_out and not key.endswith("_hooks")}
 
 
@@ -45,10 +64,13 @@ class ClippingOptimizer(Optimizer):
     _max_skips: int | None = None
     _reports_norm = False  # whether to measure `grad_norm` even where nothing else needs it
     _whose_hparams: str | None = None  # what `load_state_dict` takes for `hparams` if it is not told
+    _hparams_keyword: str | None = "hparams"  # the argument by which the user can choose that, if there is one
+    _shows_averages = False
 
     def _start(self, clip: Clip | float | None, nonfinite: str, max_skips: int | None) -> None:
         """Call once the groups exist."""
-        self._stepper, self._clipping = Stepper(), Clipping()
+        self._stepper, self._clipping, self._outlines = Stepper(), Clipping(), Outlines()
+        self._outlines.note(self.param_groups)
         self._in_zero_shard = is_built_inside_zero()
         self._nonfinite = read_option("nonfinite", nonfinite)
         self.clip_factor = 1.0
@@ -68,6 +90,9 @@ class ClippingOptimizer(Optimizer):
         raise NotImplementedError
 
     def _checkpoint(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _members_that_are_fused(self) -> Sequence[Any]:
         raise NotImplementedError
 
     @property
@@ -118,9 +143,13 @@ class ClippingOptimizer(Optimizer):
                 loss = closure()
         with self._stepper.lock:
             self._stepper.refuse_if_busy("step()")
+            self._stepper.wait_for_last(self.param_groups)
+            parts, policy = self._parts(), self._policy()
+            if (flattening := self._outlines.flattening(self.param_groups)) or self._in_zero_shard:
+                policy = _for_partial_view(parts, policy, flattening)
             if self._stepper.record is not None:
                 self._stepper.record.begin_step(self.param_groups)
-            self._stepper.step(self._parts(), self.param_groups, self._policy())
+            self._stepper.step(parts, self.param_groups, policy)
             self._note_memory()
         return loss
 
@@ -136,17 +165,29 @@ class ClippingOptimizer(Optimizer):
 
     @contextmanager
     def averaged(self, model: torch.nn.Module | None = None) -> Iterator[None]:
-        """Put the averages that `ema_decay` keeps in place of the weights, and restore the weights afterwards.
+        """Put the averages in place of the weights, and restore the weights afterwards.
+
+        The averages are those that `ema_decay` keeps, or else a schedule-free optimizer's.
 
         Inside, evaluate or save the model. The optimizer refuses to step, save or load there. Under FSDP2, pass the
         `model`, so that its gathered copies of the weights are dropped on the way in and out.
         """
         why = "inside `averaged()`, where the model holds the averages and not the weights that are being trained"
+        if self._outlines.flattening(self.param_groups) == BY_REPLACING:
+            raise RuntimeError(f"the averages cannot reach the model, since {BY_REPLACING}")
+        members = self._members_that_are_fused()
+        averages = [average for member in members for average in member._averages()]
         with (
             self._stepper.busy("averaged()", why, self.param_groups),
-            averaged_weights(self.param_groups, self.state, model),
+            averaged_weights(averages, self.param_groups, self.state, model),
         ):
-            yield
+            try:
+                for member in members:
+                    member._shows_averages = True
+                yield
+            finally:
+                for member in members:
+                    member._shows_averages = False
 
     @contextmanager
     def stepping_in_backward(self) -> Iterator[None]:
@@ -209,11 +250,10 @@ class ClippingOptimizer(Optimizer):
                     "the global norm nor skip together with the others. Call torch.nn.utils.clip_grad_norm_ before "
                     "the step, or use per_param, value or adaptive clipping with nonfinite='propagate'"
                 )
-            params = (param for group in self.param_groups for param in group["params"])
-            if (kind not in (None, "value") or decides_for_all) and any_fsdp1_shard(params):
-                raise ConfigError(
-                    f"norms would be local, since {FSDP1_HIDES_THE_WHOLE}, or the model's clip_grad_norm_"
-                )
+            if (kind not in (None, "value") or decides_for_all) and (
+                how := self._outlines.flattening(self.param_groups)
+            ):
+                raise ConfigError(_NORMS_WOULD_BE_LOCAL.format(how))
 
     @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
@@ -252,7 +292,7 @@ class ClippingOptimizer(Optimizer):
             state_dict = pre_hook(self, state_dict) or state_dict
         with self._stepper.at_rest(self.param_groups, "load_state_dict()"), torch.no_grad():
             clip = self.clip.threshold if self.clip is not None and self.clip.type == "norm" else None
-            request = Request(hparams or self._whose_hparams, strict, rename, clip)
+            request = Request(hparams or self._whose_hparams, strict, rename, clip, self._hparams_keyword)
             load_checkpoint(self._restorers(), self.param_groups, self.state, state_dict, request, self._stepper.recall)
             self._note_memory()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
@@ -261,12 +301,14 @@ class ClippingOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         with self._stepper.at_rest(self.param_groups, "copying or pickling the optimizer"):
             self._clipping.excluded(self.param_groups)
+            for member in self._members_that_are_fused():
+                member._in_flight.wait()
             return {**copyable_attributes(self), "_clip": self.clip, "_memory": self._memory()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Skip the version of torch.optim.AdamW and its like, which would rewrite the groups and the counts.
         Optimizer.__setstate__(self, {key: value for key, value in state.items() if key not in ("_clip", "_memory")})
         if "_clip" in state:
-            self._stepper, self._clipping = Stepper(), Clipping()
+            self._stepper, self._clipping, self._outlines = Stepper(), Clipping(), Outlines()
             self._clipping.assign(state["_clip"], self.param_groups)
             self._stepper.recall(state.get("_memory", {}))

@@ -80,6 +80,8 @@ class Combined(ClippingOptimizer):
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
+        for member in self._members_that_are_fused():
+            member._in_flight.wait()
         return self._members[0].state
 
     @state.setter
@@ -134,6 +136,9 @@ class Combined(ClippingOptimizer):
         for member in self._hand_out():
             parts += member._parts() if self._fuse and isinstance(member, FusedOptimizer) else [UnfusedPart(member)]
         return parts
+
+    def _members_that_are_fused(self) -> list[FusedOptimizer]:
+        return [member for member in self._members if isinstance(member, FusedOptimizer)]
 
     def _restorers(self) -> list[Restorer]:
         restorers: list[Restorer] = []

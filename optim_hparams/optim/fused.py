@@ -21,15 +21,19 @@ from ..checkpoint.format import FORMAT_VERSION
 from ..checkpoint.fused import FusedRestorer
 from ..checkpoint.restorer import Restorer
 from ..checkpoint.saving import fused_checkpoint
+from ..compiler import averaging
 from ..compiler.decay import DECOUPLED, L2, STYLES
 from ..params.naming import placeholder_names, split_named
+from ..params.pinned import InFlight
+from ..params.state import IN_FP32, Storage
 from ..rules import Rule
 from ..step.binding import Binding, Method, outline_of
 from ..step.gather import FusedPart
 from ..step.jobs import Part
+from .averaging import Average
 from .base import ClippingOptimizer
 from .decay import DecayAdvisor
-from .options import ADD_ONS, DEFAULTS, HINTS, OPTIMIZER_WIDE, TorchOptions, read_option
+from .options import ADD_ONS, DEFAULTS, HINTS, OF_STORAGE, OPTIMIZER_WIDE, TorchOptions, read_option
 from .settings import Checker, Ranges
 
 if TYPE_CHECKING:
@@ -47,8 +51,12 @@ _BOOKKEEPING = (
     "initial_lr",
     "max_lr",
     "min_lr",
+    "base_momentum",
+    "max_momentum",
     "rounding_seed",
     "name",
+    IN_FP32,
+    *OF_STORAGE,
 )
 
 
@@ -66,10 +74,12 @@ class FusedOptimizer(ClippingOptimizer):
         backend: `cpu`, `triton` or `torch`; `auto` takes the device's kernel, and `torch` where that cannot serve.
         rounding: `nearest`, `stochastic` or `kahan`, for bf16 and fp16 weights.
         state_dtype: `fp32`, `bf16` or `8bit`; `auto` is the parameter's dtype, and fp32 for 16-bit parameters.
+        offload: Keep the state of GPU parameters in pinned host memory.
         maximize: Ascend instead of descending.
         cautious: Update only the elements where the step agrees in sign with the gradient.
         cautious_decay: Decay only the weights that the step moves towards 0 anyway.
         ema_decay: If set, keep a moving average of the weights with this decay rate.
+        ema_warmup: Limit that rate to (1 + step) / (10 + step).
     """
 
     rule: ClassVar[Rule]
@@ -78,6 +88,7 @@ class FusedOptimizer(ClippingOptimizer):
     _takes_sparse_gradients: ClassVar[bool] = False
     _is_adaptive: ClassVar[bool] = True  # whether the step is not proportional to the gradient
     _needs_more_than_8_bits: ClassVar[Mapping[str, str]] = {}  # switches, each with the reason
+    _same_in_all_groups: ClassVar[Sequence[str]] = ()  # the settings that `Rule.once` depends on
     _exact_arguments: ClassVar[Mapping[str, Any]] = {}  # with these, all of its arithmetic is in fp32
 
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Unpack[TorchOptions]) -> None:
@@ -85,20 +96,40 @@ class FusedOptimizer(ClippingOptimizer):
         self._add_ons = [name for name in ADD_ONS if name not in defaults]
         in_groups = {"maximize": False, **HINTS, **{name: ADD_ONS[name] for name in self._add_ons}}
         given: dict[str, Any] = {"clip": None, "max_skips": None, **in_groups, **DEFAULTS}
-        for name in options.keys() - given.keys():
-            raise TypeError(f"{type(self).__name__}: {unknown('argument', name, [*defaults, *given])}")
+        for name, value in options.items():
+            if name not in given and name not in defaults:
+                raise TypeError(f"{type(self).__name__}: {unknown('argument', name, [*defaults, *given])}")
+            if name not in given and value != defaults[name]:  # a choice in the class that this one stands in for
+                self._check_settings({**defaults, name: value})  # which may know a better reason
+                raise ConfigError(f"{type(self).__name__} always has {defaults[name]}", [name])
         given.update(options)
         if self.decay_style not in STYLES:
             raise TypeError(f"{type(self).__name__}: {unknown('decay_style', self.decay_style, STYLES)}")
         self._options = {name: read_option(name, given[name]) for name in DEFAULTS}
         self._advisor = DecayAdvisor()
         self._binding: Binding | None = None
+        self._in_flight = InFlight()
         if given["fused"]:  # as torch's fused optimizers, take a GradScaler's scale inside the step
             self._step_supports_amp_scaling = True
         defaults = self._normalised({**defaults, **{name: given[name] for name in in_groups}})
         # Skip the version of torch.optim.AdamW and its like, whose checks and keys vary with torch's release.
         Optimizer.__init__(self, params, defaults)
         self._start(given["clip"], given["nonfinite"], given["max_skips"])
+        warms_up = [group for group in self.param_groups if "ema_warmup" in self._add_ons and group["ema_warmup"]]
+        if warms_up and all(group["ema_decay"] is None for group in warms_up):
+            warnings.warn("ema_warmup has no effect without ema_decay", stacklevel=3)
+
+    @property
+    def state(self) -> Any:
+        """Each parameter's state. If that is offloaded, this waits until the device has finished with it."""
+        self._in_flight.wait()
+        if "state" not in vars(self):  # a trainer's proxy, whose `__getattr__` will find it
+            raise AttributeError("state")
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        vars(self)["state"] = state
 
     @property
     def backend(self) -> str:
@@ -111,6 +142,10 @@ class FusedOptimizer(ClippingOptimizer):
     @property
     def state_dtype(self) -> str:
         return self._options["state_dtype"]
+
+    @property
+    def offload(self) -> bool:
+        return self._options["offload"]
 
     @classmethod
     def decay_style_of(cls, group: Mapping[str, Any]) -> str:
@@ -132,6 +167,8 @@ class FusedOptimizer(ClippingOptimizer):
             for _, other in unnamed:
                 del other["param_names"]
             raise
+        if hasattr(self, "_outlines"):  # `_start` notes the first groups
+            self._outlines.note([group])
 
     def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
         """A checked copy of a group, with the defaults and our own keys."""
@@ -139,9 +176,15 @@ class FusedOptimizer(ClippingOptimizer):
             raise TypeError(f"a parameter group is a dict with the key 'params', got {brief(given)}")
         own = {key: value for key, value in given.items() if key != "params"}
         self._check_keys(own)
+        own |= {name: read_option(name, own[name]) for name in OF_STORAGE if name in own and name not in self.defaults}
         group = self._normalised({**self.defaults, **{k: v for k, v in own.items() if k not in OPTIMIZER_WIDE}})
         group.setdefault("decay_lr", float(group["lr"]))
         group.setdefault("rounding_seed", 0)
+        for name, start in self.rule.kept.items():
+            first = group[start] if isinstance(start, str) else start
+            group.setdefault(
+                name, self.param_groups[0].get(name, first) if name in self.rule.once and self.param_groups else first
+            )
         style = self.decay_style_of(group)
         group.update(format_version=FORMAT_VERSION, rule=self.rule.name, decay_style=style, skipped_steps=0)
         group.update(_checked_params(given["params"], group.get("param_names")))
@@ -161,16 +204,37 @@ class FusedOptimizer(ClippingOptimizer):
         return self.param_groups
 
     def _method(self) -> Method:
-        kernel = self.backend, self.rounding, self.state_dtype
-        return Method(type(self).__name__, self.rule, *kernel, self._takes_sparse_gradients, self._shape_problem)
+        return Method(type(self).__name__, self.rule, self.backend, self._takes_sparse_gradients, self._shape_problem)
+
+    def _storage_of(self, group: Mapping[str, Any]) -> Storage:
+        # A subclass may have a setting of its own under one of these names.
+        own = [
+            group[name] if name in group and name not in self._arguments() else self._options[name]
+            for name in OF_STORAGE
+        ]
+        storage = _read_storage(*own)
+        if IN_FP32 in group and "params" in group:
+            storage = storage._replace(
+                in_fp32=frozenset(id(p) for n, p in enumerate(group["params"]) if n in group[IN_FP32])
+            )
+        return storage
+
+    @classmethod
+    @functools.cache
+    def _arguments(cls) -> frozenset[str]:
+        """The names of its hyperparameters."""
+        return frozenset(inspect.signature(cls).parameters) - {"rounding", "state_dtype"}
 
     def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """What the step reads of a group."""
         settings = self._read(group, self._add_ons)
         settings["add_ons"] = {name: settings[name] for name in self._add_ons if name in settings}
         settings["decay_style"] = self.decay_style_of(settings)
-        for switch, reason in self._needs_more_than_8_bits.items() if self.state_dtype == "8bit" else ():
-            if settings[switch]:
+        settings["storage"] = self._storage_of(group)
+        for name, start in self.rule.kept.items():
+            settings.setdefault(name, settings[start] if isinstance(start, str) else start)
+        for switch, reason in self._needs_more_than_8_bits.items():
+            if settings[switch] and settings["storage"].state_dtype == "8bit":
                 raise ConfigError(
                     f"8-bit state cannot be trusted here: {reason}. Use state_dtype bf16 or fp32", [switch]
                 )
@@ -182,11 +246,40 @@ class FusedOptimizer(ClippingOptimizer):
         for own in settings:
             if own["decay_style"] == DECOUPLED:
                 self._advisor.review(own)
+        if self.rule.once:
+            self._share_first_groups_numbers(settings)
+        if any(own["add_ons"].get("ema_warmup") for own in settings):
+            self._warm_up_averages(settings)
         params = chain.from_iterable([group["params"] for group in groups])
-        is_same = binding is not None and (binding.method, binding.outline) == (method, outline_of(groups))
+        is_same = binding is not None and (binding.method, binding.outline) == (method, outline_of(settings))
         if binding is None or not is_same or not all(map(is_, params, binding.everyone.param_list)):
-            binding = self._binding = Binding(method, groups)
-        return [FusedPart(binding, settings, self.state)]
+            binding = self._binding = Binding(method, groups, settings)
+        return [FusedPart(binding, settings, self.state, self._in_flight)]
+
+    def _share_first_groups_numbers(self, settings: Sequence[dict[str, Any]]) -> None:
+        for own in settings[1:]:
+            own.update({name: settings[0][name] for name in self.rule.once})
+            for key in self._same_in_all_groups:
+                if own[key] != settings[0][key]:
+                    found = f"{brief(settings[0][key])} and {brief(own[key])}"
+                    raise ConfigError(f"{type(self).__name__} has one for all its groups, but they have {found}", [key])
+
+    def _warm_up_averages(self, settings: Sequence[dict[str, Any]]) -> None:
+        """By the count of the parameter that has stepped most, so that all averages span the same steps."""
+        states = (self.state.get(param, {}) for own in settings for param in own["params"])
+        step = max((float(state.get("step", 0)) for state in states), default=0) + 1
+        for add_ons in (own["add_ons"] for own in settings):
+            if add_ons.get("ema_warmup") and add_ons.get("ema_decay") is not None:
+                add_ons["ema_decay"] = averaging.warmed_up(add_ons["ema_decay"], step)
+
+    def _averages(self) -> list[Average]:
+        has_one = (
+            group for group in self.param_groups if "ema_decay" in self._add_ons and group.get("ema_decay") is not None
+        )
+        return [Average(group, lambda param: self.state.get(param, {}).get(averaging.AVERAGE)) for group in has_one]
+
+    def _members_that_are_fused(self) -> list[FusedOptimizer]:
+        return [self]
 
     def _restorers(self) -> list[Restorer]:
         self._groups()
@@ -247,21 +340,29 @@ class FusedOptimizer(ClippingOptimizer):
 
     def _check_keys(self, group: dict[str, Any]) -> None:
         """Groups may carry keys of the user's own, but a setting must not go unheard."""
+        known = (*self.defaults, *_BOOKKEEPING, *self.rule.kept)
         for key in group:
             if key in OPTIMIZER_WIDE:
                 # ZeroRedundancyOptimizer copies its arguments into the groups that it passes on.
                 if not is_built_inside_zero():
                     raise ConfigError("it applies to the whole optimizer: pass it to the constructor", [key])
-            elif key not in self.defaults and key not in _BOOKKEEPING and (meant := nearest(key, self.defaults, 0.8)):
+            elif key not in known and (meant := nearest(key, self.defaults, 0.8)):
                 warnings.warn(f"the group key {key!r} has no effect; did you mean {meant!r}?", stacklevel=4)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._binding = None
-        if not hasattr(self, "_add_ons"):  # pickled by 0.1.0
-            self._add_ons = [name for name in ADD_ONS if name not in self.defaults]
-            for settings in (self.defaults, *self.param_groups):
-                settings.update({name: ADD_ONS[name] for name in self._add_ons if name not in settings})
+        self._binding, self._in_flight = None, InFlight()
+        # An earlier release's pickle lacks what has been added since.
+        self._options = {**DEFAULTS, **self._options}
+        added = {name: off for name, off in ADD_ONS.items() if name not in self.defaults}
+        self._add_ons = [*getattr(self, "_add_ons", ()), *added]
+        for settings in (self.defaults, *self.param_groups):
+            settings.update({name: off for name, off in added.items() if name not in settings})
+
+
+@functools.cache
+def _read_storage(*values: Any) -> Storage:
+    return Storage(*map(read_option, OF_STORAGE, values))
 
 
 def _checked_params(params: Any, names: list[str] | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import functools
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -81,6 +81,9 @@ class _Collector:
         for waiting in self._waiting:
             if waiting.grads:
                 self._step(waiting)
+        resting = [place for place in self.params if place not in self.arrived and self._parts[place[0]].keeps_averages]
+        if resting:
+            self._stepper.step(self._parts_for(dict.fromkeys(resting)), self._groups, self._policy)
 
     def give_back(self) -> None:
         """Return the gradients that have not stepped."""
@@ -88,11 +91,14 @@ class _Collector:
             param = self.params[place]
             param.grad = grad if param.grad is None else grad + param.grad
 
-    def _step(self, waiting: _Waiting) -> None:
-        by_part: dict[int, dict[int, Tensor]] = defaultdict(dict)
-        for (number, position), grad in sorted(waiting.grads.items(), key=lambda item: item[0]):
+    def _parts_for(self, grads: Mapping[tuple[int, int], Tensor | None]) -> list[FusedPart]:
+        by_part: dict[int, dict[int, Tensor | None]] = defaultdict(dict)
+        for (number, position), grad in sorted(grads.items(), key=lambda item: item[0]):
             by_part[number][position] = grad
-        parts = [dataclasses.replace(self._parts[number], only=grads) for number, grads in by_part.items()]
+        return [dataclasses.replace(self._parts[number], only=own) for number, own in by_part.items()]
+
+    def _step(self, waiting: _Waiting) -> None:
+        parts = self._parts_for(waiting.grads)
         with uninterrupted():  # or Ctrl-C could come between the step and its count
             self._stepper.step(parts, self._groups, self._policy)
             self.stepped += len(waiting.grads)
@@ -106,7 +112,7 @@ def stepping_in_backward(
 ) -> Iterator[None]:
     """torch's step hooks run once, around the whole block."""
     groups = optimizer.param_groups
-    _check(get_parts(), get_policy(), groups)
+    check_can_step_in_backward(get_parts(), get_policy(), groups)
     _call_step_hooks(optimizer, "pre")
     parts: Any = get_parts()  # only now, since a hook may have changed a setting
     collector = _Collector(stepper, parts, groups, get_policy())
@@ -142,12 +148,18 @@ def _say_how_far(error: BaseException, stepped: int, everyone: int) -> None:
         warnings.warn(progress, stacklevel=2)
 
 
-def _check(parts: Sequence[Part], policy: Policy, groups: Groups) -> None:
+def check_can_step_in_backward(parts: Sequence[Part], policy: Policy, groups: Groups) -> None:
     """Refuse what needs all gradients before the first update."""
     if not all(isinstance(part, FusedPart) for part in parts):
         raise ConfigError(
             "another library's optimizer cannot step a few parameters at a time. Use a fused one, or step()"
         )
+    for part in parts:
+        if isinstance(part, FusedPart) and any(program.pools for program in part.sample_programs()):
+            raise ConfigError(
+                f"{part.binding.method.owner} sums over all gradients before the first update, so it cannot step "
+                "inside backward"
+            )
     if policy.clip == "norm":
         raise ConfigError(
             "the global norm is known only after backward, so it cannot clip inside it. Use per_param, value or "

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 CHOICES = {
-    "adjust_lr_fn": ("original", "match_rms_adamw"),
+    "adjust_lr_fn": ("original", "match_rms_adamw", "spectral_unclamped"),
     "ns_dtype": ("auto", "bf16", "fp32"),
     "iteration": ("newton_schulz", "polar_express"),
     "matrices": ("flatten", "stack"),
@@ -78,6 +78,13 @@ def _original_scale(shape: Sequence[int]) -> float:
 
 def _adamw_scale(shape: Sequence[int]) -> float:
     return 0.2 * math.sqrt(max(shape[0], math.prod(shape[1:])))
+
+
+def _unclamped_scale(shape: Sequence[int]) -> float:
+    return math.sqrt(shape[0] / max(math.prod(shape[1:]), 1))
+
+
+_SCALES = {"original": _original_scale, "match_rms_adamw": _adamw_scale, "spectral_unclamped": _unclamped_scale}
 
 
 def _iteration_dtype(group: Group, x: Tensor) -> torch.dtype:
@@ -139,7 +146,7 @@ def _orthogonal_update(x: Tensor, group: Group, row_var: Tensor | None) -> Tenso
         before = matrix_norms(x)
         x /= row_var.sqrt() + _NORMUON_EPS
         x *= before / (matrix_norms(x) + _NORMUON_EPS)
-    scale = _adamw_scale(shape) if group["adjust_lr_fn"] == "match_rms_adamw" else _original_scale(shape)
+    scale = _SCALES[group["adjust_lr_fn"] or "original"](shape)
     return x if scale == 1 else x.mul_(scale)
 
 
@@ -162,7 +169,7 @@ def _coefficients(group: Group, step: int) -> Coefficients:
         "is_one_matrix": group["matrices"] != "stack" and not group["split"],
         "in_bf16": group["ns_dtype"] == "bf16",
         "in_fp32": group["ns_dtype"] == "fp32",
-        "matches_adamw": group["adjust_lr_fn"] == "match_rms_adamw",
+        **{name: name == (group["adjust_lr_fn"] or "original") for name in _SCALES},
     }
 
 
@@ -179,7 +186,8 @@ def _direction(param: Any, grad: Value, state: Any, c: Any) -> Value:
     if not c.in_bf16:
         x = x / maximum(c.norm_factor * norm(x) + c.norm_offset, c.least_norm)
     call = MatrixCall(_in_16_bits, dtype=torch.bfloat16 if c.in_bf16 else torch.float16, check=_check_products)
-    return c.lr * (call.on(x) * of_shape(_adamw_scale if c.matches_adamw else _original_scale))
+    scale = next(function for name, function in _SCALES.items() if getattr(c, name))
+    return c.lr * (call.on(x) * of_shape(scale))
 
 
 _STATES: dict[str, float | State] = {"momentum_buffer": 0.0, "row_var": State(shape=_row_var_shape)}
@@ -198,7 +206,7 @@ class Muon(FusedOptimizer, _TorchMuon):
         ns_coefficients: a, b and c of the Newton-Schulz iteration.
         eps: The least norm that a matrix is divided by.
         ns_steps: Steps of the iteration.
-        adjust_lr_fn: How a matrix's shape scales lr: original (the default), or match_rms_adamw.
+        adjust_lr_fn: How a matrix's shape scales lr: original (the default), match_rms_adamw or spectral_unclamped.
         ns_dtype: The iteration's dtype: bf16, fp32, or auto, which is fp16 on a GPU and at least fp32 on the CPU.
         iteration: newton_schulz, or polar_express, whose coefficients change at each step.
         row_beta: If set, the decay rate of NorMuon's average of each row's mean square, such as 0.95.

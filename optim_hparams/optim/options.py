@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 
-from .._errors import ConfigError, choose, fold, under
+from .._errors import ConfigError, brief, choose, fold, under
 from ..backends.choice import BACKENDS
 from .clip import Clip
 
@@ -16,11 +16,13 @@ CHOICES = {
     "state_dtype": ("auto", "fp32", "bf16", "8bit"),
     "nonfinite": ("auto", "skip", "raise", "propagate"),
 }
-DEFAULTS = {name: choices[0] for name, choices in CHOICES.items()}
-OPTIMIZER_WIDE = ("clip", *CHOICES, "max_skips")
+DEFAULTS: dict[str, Any] = {**{name: choices[0] for name, choices in CHOICES.items()}, "offload": False}
+OPTIONS = ("clip", *DEFAULTS, "max_skips")
+OF_STORAGE = ("rounding", "state_dtype", "offload")  # a group may have its own
+OPTIMIZER_WIDE = tuple(name for name in OPTIONS if name not in OF_STORAGE)
 
 # Settings of each group, like lr, with the values that leave them off.
-ADD_ONS = {"cautious": False, "cautious_decay": False, "ema_decay": None}
+ADD_ONS = {"cautious": False, "cautious_decay": False, "ema_decay": None, "ema_warmup": False}
 
 # torch's arguments that choose an implementation. They are kept in the groups, where torch expects them.
 HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
@@ -39,6 +41,8 @@ class Options(TypedDict, total=False):
     cautious: bool
     cautious_decay: bool
     ema_decay: float | None
+    ema_warmup: bool
+    offload: bool
 
 
 class TorchOptions(Options, total=False):
@@ -48,9 +52,13 @@ class TorchOptions(Options, total=False):
     differentiable: bool
 
 
-def read_option(name: str, value: object) -> str:
+def read_option(name: str, value: object) -> Any:
     """The standard spelling of an option's value."""
     with under(name):
+        if name == "offload":
+            if value not in (True, False):
+                raise ConfigError(f"expected true or false, got {brief(value)}")
+            return bool(value)
         if name == "state_dtype":
             spelt = fold(value).removeprefix("torch.")
             value = _DTYPE_NAMES.get(spelt, spelt)

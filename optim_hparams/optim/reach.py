@@ -1,14 +1,16 @@
-"""Clipping and recording for an optimizer that a trainer has wrapped, or that is another library's own object."""
+"""Our methods for an optimizer that a trainer has wrapped, or that is another library's own object."""
 
 from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
+from .._errors import ConfigError
 from ..step.record import Record
 from .base import ClippingOptimizer
 from .clip import Clip
@@ -40,6 +42,25 @@ def recording(optimizer: Optimizer) -> Iterator[Record]:
         if is_borrowed:
             del vars(inner)["step"]
             vars(inner).update({"step": own_step} if own_step else {})
+
+
+def averaged(optimizer: Optimizer, model: nn.Module | None = None) -> AbstractContextManager[None]:
+    """`optimizer.averaged(model)`, also through a trainer's wrapper."""
+    return _ours(optimizer, "keeps no average of ours", ", ema_decay=0.999").averaged(model)
+
+
+def stepping_in_backward(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """`optimizer.stepping_in_backward()`, also through a trainer's wrapper."""
+    if getattr(vars(optimizer).get("scaler"), "is_enabled", bool)():  # Accelerate's, with fp16
+        raise ConfigError("inside backward, the gradients are still multiplied by the loss scale. Use bf16")
+    return _ours(optimizer, "cannot step a few parameters at a time", "").stepping_in_backward()
+
+
+def _ours(wrapper: Optimizer, lack: str, options: str) -> ClippingOptimizer:
+    if not isinstance(optimizer := unwrapped(wrapper), ClippingOptimizer):
+        advice = f"Use optim.adopt(optimizer{options}), before a trainer wraps it"
+        raise ConfigError(f"{type(optimizer).__name__} is another library's optimizer, and {lack}. {advice}")
+    return optimizer
 
 
 def _stepping_for(wrapper: Optimizer) -> ClippingOptimizer:

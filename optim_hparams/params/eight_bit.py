@@ -50,7 +50,10 @@ def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) ->
 
 def encode(floats: Tensor, codes: Tensor, scales: Tensor) -> None:
     """To the nearest values. `floats` lie in memory as `codes` do."""
-    _convert([local(floats)], [local(codes), scales])
+    beside_the_codes = scales.to(local(codes).device)  # offloaded codes are on the host, and their scales are not
+    _convert([local(floats)], [local(codes), beside_the_codes])
+    if beside_the_codes is not scales:
+        scales.copy_(beside_the_codes)
 
 
 def _convert(source: list[Tensor], target: list[Tensor]) -> None:
@@ -112,7 +115,8 @@ class Decoded(Tensor):
             return first._viewed(lambda floats: function(floats, *args[1:], **kwargs))
         is_moved = function is torch.ops.aten._to_copy.default and kwargs.get("dtype") in (None, torch.float32)
         if is_moved and isinstance(first, Decoded) and first._part is _whole:  # as trainers do with all state
-            return Decoded(*(own.to(kwargs.get("device"), copy=True) for own in (first.codes, first.scales)))
+            device = kwargs.get("device")
+            return Decoded(first.codes.to(device, copy=True), first.scales.to(device, copy=True))
 
         given = dict(zip((own.name for own in function._schema.arguments), args)) | kwargs
         written = [

@@ -20,8 +20,6 @@ from ..backends.runner import LocalSum
 from ..rules.rule import Group
 from ..rules.value import Per
 
-FSDP1_HIDES_THE_WHOLE = "FSDP1's flattened shards do not tell how they fit together. Use FSDP2 (fully_shard)"
-
 
 def is_dtensor(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded wherever one exists
@@ -35,15 +33,6 @@ def is_distributed() -> bool:
 def is_offloaded(param: Any) -> bool:
     """Whether its shard is kept away from the devices that compute with it, as by FSDP2's `CPUOffloadPolicy`."""
     return is_dtensor(param) and param._local_tensor.device.type != param.device_mesh.device_type
-
-
-def is_fsdp1_shard(param: Tensor) -> bool:
-    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
-
-
-def any_fsdp1_shard(params: Iterable[Tensor]) -> bool:
-    """With `use_orig_params`, FSDP1 turns parameters into shards in place, at any time."""
-    return is_distributed() and any(not {"_is_flat_param", "_fsdp_flattened"}.isdisjoint(vars(p)) for p in params)
 
 
 def placed_like(tensor: Any, param: Any) -> Any:

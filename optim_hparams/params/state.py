@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,27 +12,61 @@ from torch import Tensor
 from ..backends.batch import reduced_shape
 from ..backends.memory import is_dense, repeats_elements, same_order
 from ..compiler import storage
-from ..compiler.program import BLOCK, HALF_DTYPES, Program, StateLayout
+from ..compiler.program import BLOCK, HALF_DTYPES, StateLayout
 from ..rules.rule import Group, Rule
 from ..rules.value import Per
 from .eight_bit import Decoded, as_held, check_eight_bit, decode, eight_bit_keys, encode
-from .operands import describe, local, require_memory
+from .operands import describe, has_values, local, require_memory
+from .pinned import Pinned, Size
 from .sharding import is_dtensor, placed_like, sharded_like
 
+Layouts = Mapping[str, StateLayout]
+
+IN_FP32 = "fp32_state"  # the key of a group that lists the positions of parameters which are exempt from 8-bit state
+STORAGE_KEYS = ("rounding", "state_dtype", "offload", IN_FP32)  # a group's, which no checkpoint holds
 STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "8bit": torch.uint8}
 _LEAST_FOR_8BIT = 4096  # elements. Smaller tensors, such as biases and norms, are few and sensitive
 
 
-def state_dtype_for(option: str, param: Tensor) -> torch.dtype:
-    """The real dtype of the parameter's state per element. uint8 stands for 8-bit state."""
-    weight = local(param)
-    if param.is_complex() and option != "auto":
-        raise ValueError(f"state_dtype={option} cannot hold the state of a complex parameter")
-    if option == "8bit" and (param.numel() < _LEAST_FOR_8BIT or not is_dense(weight)):
-        return torch.float32
-    if option != "auto":
-        return STATE_DTYPES[option]
-    return torch.float32 if weight.dtype in HALF_DTYPES else weight.dtype
+class Storage(NamedTuple):
+    """How a group's weights are rounded, and how and where its state is held."""
+
+    rounding: str
+    state_dtype: str
+    offload: bool
+    in_fp32: frozenset[int] = frozenset()  # the ids of parameters that are exempt from 8-bit state
+
+    def dtype_for(self, param: Tensor) -> torch.dtype:
+        """The real dtype of the parameter's state per element. uint8 stands for 8-bit state."""
+        weight, option = local(param), self.state_dtype
+        if param.is_complex() and option != "auto":
+            raise ValueError(f"state_dtype={option} cannot hold the state of a complex parameter")
+        if option == "8bit" and (param.numel() < _LEAST_FOR_8BIT or not is_dense(weight) or id(param) in self.in_fp32):
+            return torch.float32
+        if option != "auto":
+            return STATE_DTYPES[option]
+        return torch.float32 if weight.dtype in HALF_DTYPES else weight.dtype
+
+    def offloads(self, param: Tensor) -> bool:
+        if not self.offload or local(param).is_cpu or not has_values(local(param)):
+            return False
+        if is_dtensor(param):
+            raise ValueError(
+                "offload cannot take a sharded parameter, since a DTensor's shards lie on its mesh's devices. "
+                "Use FSDP2's CPUOffloadPolicy, or 8-bit state"
+            )
+        if not param.is_cuda:
+            raise ValueError(f"offload needs a CUDA or ROCm device, and it is on {param.device}")
+        return True
+
+
+def is_on_host(layout: StateLayout, param: Tensor, group: Group) -> bool:
+    """Whether the state is offloaded. Its scales, if it has any, are not."""
+    return layout.per == Per.ELEMENT and group["storage"].offloads(param)
+
+
+def pinned_size(layout: StateLayout, param: Tensor) -> Size:
+    return param.dtype if param.is_complex() else layout.dtype, param.numel()
 
 
 def state_keys(layouts: Mapping[str, StateLayout]) -> list[str]:
@@ -67,28 +101,57 @@ def state_shape(layout: StateLayout, shape: torch.Size, group: Group) -> tuple[i
     return tuple(size for dim, size in sizes if layout.keepdim or layout.per.varies_along(dim, len(shape)))
 
 
-def missing_state(program: Program, param: Tensor, state: Mapping[str, Any], group: Group) -> dict[str, Any]:
-    """The entries that `state` needs before `program` can run on it. None marks an entry to remove."""
-    if param.is_complex() and (program.needs_matrix_order or program.has_small_states):
-        raise ValueError("it is complex, and a rule that works on rows or matrices takes only real parameters")
+def missing_count(rule: Rule, state: Mapping[str, Any]) -> dict[str, Tensor]:
+    count, steps = state.get("step"), steps_in(state, rule)
+    is_usable = type(count) is Tensor and count.is_cpu and count.dtype == torch.float32 and not count.is_inference()
+    return {} if is_usable else {"step": new_count(steps)}
+
+
+def _sources(layouts: Layouts, param: Tensor, held: Group, group: Group) -> dict[str, Group]:
+    """The states that must be made anew, each with the entries to make it from."""
+    sources: dict[str, Group] = {}
+    for name, layout in layouts.items():
+        _check(name, layout, param, held, group)
+        # Where it is there in both forms, the one that the step does not use has been assigned since.
+        unused_keys = [name] if layout.dtype == torch.uint8 else eight_bit_keys(name)
+        other_form = {key: held[key] for key in unused_keys if held.get(key) is not None}
+        if other_form or not _fits(name, layout, param, held, group):
+            sources[name] = other_form or held
+    return sources
+
+
+def wanted_on_host(layouts: Layouts, param: Tensor, state: Mapping[str, Any], group: Group) -> list[Size]:
+    """What `missing_state` will take of its `pinned`."""
+    on_host = {name: layout for name, layout in layouts.items() if is_on_host(layout, param, group)}
+    return [pinned_size(on_host[name], param) for name in _sources(on_host, param, as_held(state, param), group)]
+
+
+def missing_state(
+    layouts: Layouts, param: Tensor, state: Mapping[str, Any], group: Group, pinned: Pinned
+) -> dict[str, Any]:
+    """The entries that `state` needs before a pass can run on it. None marks an entry to remove."""
     new: dict[str, Any] = {}
     held = as_held(state, param)
-    count, steps = held.get("step"), steps_in(held, program.variant.rule)
-    if not (type(count) is Tensor and count.is_cpu and count.dtype == torch.float32 and not count.is_inference()):
-        new["step"] = new_count(steps)
-    for name, layout in program.states.items():
-        _check(name, layout, param, held, group)
+    sources = _sources(layouts, param, held, group)
+    for name, layout in layouts.items():
         keys, is_8bit = eight_bit_keys(name), layout.dtype == torch.uint8
-        # Where it is there in both forms, the one that the step does not use has been assigned since.
-        other_form = {key: held[key] for key in ([name] if is_8bit else keys) if held.get(key) is not None}
-        if other_form or not fits(name, layout, param, held):
+        if name in sources:
             new |= dict.fromkeys(key for key in (name, *keys) if key in state)
-            new |= converted(name, layout, param, other_form or held, group)
+            new |= converted(name, layout, param, sources[name], group, pinned)
         elif is_8bit and not _shows_the_codes(state.get(name), held[keys[0]], held[keys[1]], param):
             new[name] = Decoded(held[keys[0]], held[keys[1]], id(param))
         elif not is_8bit and state[name] is not held[name]:  # it was another state's `Decoded`
             new[name] = held[name]
     return new
+
+
+def store(new: Mapping[str, Any], state: dict[str, Any]) -> None:
+    """Take in what `missing_state` gave."""
+    for key, value in new.items():
+        if value is None:
+            state.pop(key, None)
+        else:
+            state[key] = value
 
 
 def unread_keys(state: Mapping[Any, Any], layouts: Mapping[str, StateLayout]) -> list[Any]:
@@ -118,12 +181,15 @@ def _check(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, An
         require_memory(state[scales], f"its state {scales!r}")
 
 
-def fits(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any]) -> bool:
+def _fits(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any], group: Group) -> bool:
     """Whether the state can be used as it is."""
     weight = local(param)
     for operand in storage.operands(name, layout.dtype):
         held = local(state.get(operand.name))
-        if held is None or (held.dtype, held.device, held.layout) != (operand.dtype, weight.device, torch.strided):
+        if held is None or (held.dtype, held.layout) != (operand.dtype, torch.strided):
+            return False
+        is_offloaded = is_on_host(layout, param, group) and not operand.per_block
+        if not (held.is_cpu and held.is_pinned() if is_offloaded else held.device == weight.device):
             return False
         if held.is_neg() or held.is_inference() or held._is_zerotensor():
             return False
@@ -139,7 +205,7 @@ def fits(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any]
 
 @torch.no_grad()
 def converted(
-    name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any], group: Group
+    name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any], group: Group, pinned: Pinned
 ) -> dict[str, Tensor]:
     """New tensors for one state, with what `state` holds of it, or else its starting value."""
     keys = eight_bit_keys(name)
@@ -149,9 +215,9 @@ def converted(
 
     with torch.inference_mode(False), torch.no_grad():  # so that the state can be changed in any mode
         if layout.dtype != torch.uint8:
-            return {name: _filled(_empty(layout, param, group), content())}
-        codes = torch.zeros_like(param, dtype=torch.uint8, requires_grad=False)
-        scales = local(codes).new_ones(-(-local(codes).numel() // BLOCK), dtype=torch.int16)  # with these, all is 0
+            return {name: _filled(_empty(layout, param, group, pinned), content())}
+        codes = _filled(_empty(layout, param, group, pinned), 0)
+        scales = local(param).new_ones(-(-local(codes).numel() // BLOCK), dtype=torch.int16)  # with these, all is 0
         held = state.get(keys[0]) if state.get(name) is None else None
         if type(held) is type(codes) is Tensor and same_order(held, codes):  # the blocks are the same
             codes.copy_(held), scales.copy_(state[keys[1]])
@@ -167,7 +233,9 @@ def as_floats(name: str, state: Mapping[str, Any], dtype: torch.dtype = torch.fl
     return decode(*(state[key] for key in eight_bit_keys(name)), dtype) if value is None else value  # type: ignore[call-arg]
 
 
-def _empty(layout: StateLayout, param: Tensor, group: Group) -> Tensor:
+def _empty(layout: StateLayout, param: Tensor, group: Group, pinned: Pinned) -> Tensor:
+    if is_on_host(layout, param, group):
+        return pinned.like(param, pinned_size(layout, param)[0])
     if layout.per == Per.ELEMENT:
         return torch.empty_like(param, dtype=param.dtype if param.is_complex() else layout.dtype, requires_grad=False)
     whole, weight = state_shape(layout, param.shape, group), local(param)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,10 @@ from torch import Tensor
 
 from .._errors import choose
 from .value import Per, UnsupportedOperationError, Value, as_float, sqrt
+
+_serials = (
+    itertools.count()
+)  # orders a rule's sums over the optimizer, so that all its programs agree on which is which
 
 
 class MatrixCall(NamedTuple):
@@ -47,7 +52,12 @@ def read_per(name: str) -> Per:
 
 
 def total(x: Value, per: str = "tensor") -> Value:
-    """The sum of `x`: one for the whole `tensor`, or one per `row`, `column` or `matrix`."""
+    """The sum of `x`: one for the whole `tensor`, one per `row`, `column` or `matrix`, or one for the `optimizer`.
+
+    The last spans all parameters that have a gradient, on all ranks.
+    """
+    if per == "optimizer":
+        return Value("pooled", (total(x),), detail=next(_serials), per=Per.TENSOR)
     x, kept = as_float(x), read_per(per)
     if kept == x.per or kept & ~x.per:
         raise UnsupportedOperationError(f"a value per {x.per.name.lower()} cannot be reduced to one per {per}")
@@ -58,7 +68,7 @@ def total(x: Value, per: str = "tensor") -> Value:
 
 def mean(x: Value, per: str = "tensor") -> Value:
     """The mean of `x`: one for the whole `tensor`, or one per `row`, `column` or `matrix`."""
-    summed = total(x, per)
+    summed = total(x, read_per(per).name)
     return summed / _count(x.per, summed.per)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from .reductions import read_per
-from .value import Value
+from .value import Per, Value
 
 Group = Mapping[str, Any]
 Coefficients = dict[str, float | bool]
@@ -19,20 +20,25 @@ class State:
     """A state tensor that need not have one number for each element.
 
     Attributes:
-        start: Its first value.
+        start: Its first value, or None for a copy of the weights.
         per: `element`, `row`, `column`, `matrix` or `tensor`. Matrices are a parameter's last two dimensions.
         keepdim: Whether the dimensions that it does not vary along stay in its shape, with size 1.
         shape: In place of `per`, from the group and the parameter's shape to the state's. Only the function of
             `on_matrices` can use such a state.
+        exact: Whether it keeps the precision of the arithmetic, whatever `state_dtype` is.
+        bf16_with: A switch under which 8 bits are too few for it, so that it takes bf16 in their place.
     """
 
-    start: float = 0.0
+    start: float | None = 0.0
     per: str = "element"
     keepdim: bool = True
     shape: Callable[[Group, Sequence[int]], Sequence[int]] | None = None
+    exact: bool = False
+    bf16_with: str | None = None
 
     def __post_init__(self) -> None:
-        read_per(self.per)
+        if read_per(self.per) != Per.ELEMENT and self.start is None:
+            raise TypeError("only a state per element can start as a copy of the weights")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +58,10 @@ class Rule:
             not decayed, and also has the tensor's `ndim` and `dtype`.
         places_decay: Whether `direction` applies the weight decay itself. It does so with `c.with_decay(u, rate)`,
             which is `u + rate * param` as the cautious add-ons alter it.
+        once: Numbers that the optimizer has once, each with its first value or the name of the setting that is. They
+            are kept in the groups, where `coefficients` can read them. The rule reads them as `state.<name>`, and may
+            assign them values that are made of coefficients and of sums `per="optimizer"`.
+        per_group: Likewise, for numbers of which each group has its own.
     """
 
     name: str
@@ -61,6 +71,13 @@ class Rule:
     _: KW_ONLY
     direction: Formula | None = None
     places_decay: bool = False
+    once: Mapping[str, float | str] = field(default_factory=dict)
+    per_group: Mapping[str, float | str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def kept(self) -> dict[str, float | str]:
+        """All the numbers that it keeps in the groups."""
+        return {**self.once, **self.per_group}
 
     def __post_init__(self) -> None:
         if (self.update is None) == (self.direction is None):

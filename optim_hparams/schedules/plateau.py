@@ -19,17 +19,19 @@ class Plateau:
     def __post_init__(self) -> None:
         self.resume(None)
 
+    def resume(self, progress: tuple[float, float, int, int] | None) -> None:
+        """With None, it starts afresh."""
+        start = 1.0, math.inf if self.mode == "min" else -math.inf, 0, 0
+        self.factor, self.best, self.bad, self.cooling = progress or start
+
     def __call__(self, step: float) -> float:
         return self.factor
 
     def observe(self, metric: float, step: float) -> None:
         if step < self.start:
             return
-        if (
-            metric < self.best * (1 - self.threshold)
-            if self.mode == "min"
-            else metric > self.best * (1 + self.threshold)
-        ):
+        lower, higher = self.best * (1 - self.threshold), self.best * (1 + self.threshold)
+        if metric < lower if self.mode == "min" else metric > higher:
             self.best, self.bad = metric, 0
         else:
             self.bad += 1
@@ -40,8 +42,3 @@ class Plateau:
 
     def progress(self) -> tuple[float, float, int, int]:
         return self.factor, self.best, self.bad, self.cooling
-
-    def resume(self, progress: tuple[float, float, int, int] | None) -> None:
-        """With None, it starts afresh."""
-        start = 1.0, math.inf if self.mode == "min" else -math.inf, 0, 0
-        self.factor, self.best, self.bad, self.cooling = progress or start

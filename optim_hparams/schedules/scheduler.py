@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._errors import fold
+from .._numbers import lr_in_effect
 from . import fields
 from .finetuning import intercept_added_groups
 from .plateau import Plateau
@@ -92,12 +93,16 @@ class Scheduler(LRScheduler):
     def main_lr(self) -> float:
         """The lr of the first group whose multiplier is nearest to 1, which is the one to log."""
         groups = self.optimizer.param_groups
-        return float(min(groups, key=lambda group: abs(group.get("lr_mult", 1.0) - 1))["lr"] or 0)
+        return lr_in_effect(min(groups, key=lambda group: abs(group.get("lr_mult", 1.0) - 1)))
 
     @property
     def needs_metric(self) -> bool:
         """Whether there is a `plateau` schedule for `observe` to feed."""
         return bool(self._plateaus)
+
+    @property
+    def _is_scheduling(self) -> bool:
+        return bool(self._tracks or self._clip_schedule)
 
     def factor(self, step: int) -> float:
         """The factor on every group's lr for update number `step`; the first is 0."""

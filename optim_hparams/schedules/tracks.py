@@ -67,8 +67,9 @@ def check_targets(
     names = sorted({name for own in labels for name in own} - {EXEMPT})
     for track in tracks:
         with under(*track.path):
-            for name in (name for name in track.only if name not in names):
-                raise ConfigError(unknown("group rule", name, names), ["only"])
+            for name in track.only:
+                if name not in names:
+                    raise ConfigError(unknown("group rule", name, names), ["only"])
             chosen = [g for g, own in zip(groups, labels) if not track.only or any(name in own for name in track.only)]
             if not any(fields.field_named(group, track.field) for group in chosen):
                 offered = dict.fromkeys(field for group in chosen for field in fields.fields_of(group))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..params.sharding import ShardedSums, complete_sums
-from .jobs import Job
+from .jobs import Job, Run
+from .pooling import PooledSums, pool_sums
 
 _DONE = object()
 
@@ -18,10 +19,12 @@ def apply(jobs: Sequence[Job]) -> None:
     _run_together([run for job in jobs if not job.runs_alone for run in job.runs()])
 
 
-def _run_together(runs: Sequence[Iterator[ShardedSums | None]]) -> None:
+def _run_together(runs: Sequence[Run]) -> None:
     """Stage by stage, so that the sums of all jobs cross the ranks in one message."""
     while runs:
         stages = [next(run, _DONE) for run in runs]
         if sums := [own for own in stages if isinstance(own, ShardedSums)]:
             complete_sums(sums)
+        if shares := [own for own in stages if isinstance(own, PooledSums)]:
+            pool_sums(shares)
         runs = [run for run, own in zip(runs, stages) if own is not _DONE]

@@ -25,8 +25,9 @@ from ..compiler.stages import compile_program
 from ..compiler.trace import state_layouts
 from ..params.naming import describe_param
 from ..params.operands import check_gradient, check_parameter, conformed, kernel_obstacle, local
-from ..params.sharding import FSDP1_HIDES_THE_WHOLE, is_dtensor, is_fsdp1_shard
-from ..params.state import missing_state, state_dtype_for, state_keys, steps_in, unread_keys
+from ..params.pinned import Pinned, Size
+from ..params.sharding import is_dtensor
+from ..params.state import missing_count, missing_state, state_keys, steps_in, unread_keys, wanted_on_host
 from ..rules.rule import Group, Rule
 from .guards import make_guard
 from .numbers import Cohorts
@@ -49,17 +50,15 @@ class Method(NamedTuple):
     owner: str  # its name, for messages
     rule: Rule
     backend: str
-    rounding: str
-    state_dtype: str
     takes_sparse_gradients: bool
     shape_problem: Callable[[Group, Sequence[int]], str | None]
 
     def program(self, param: Tensor, grad_dtype: torch.dtype, settings: Group, steps: float) -> Program:
-        weight = local(param)
+        weight, storage = local(param), settings["storage"]
         dtype = weight.dtype
         signature = signature_of(all_coefficients(self.rule, settings, int(steps) + 1))
-        dtypes = dtype, grad_dtype, state_dtype_for(self.state_dtype, param)
-        rounding = self.rounding if dtype in HALF_DTYPES else "nearest"
+        dtypes = dtype, grad_dtype, storage.dtype_for(param)
+        rounding = storage.rounding if dtype in HALF_DTYPES else "nearest"
         return compile_program(Variant(self.rule, signature, *dtypes, rounding, ndim=param.ndim, is_cpu=weight.is_cpu))
 
 
@@ -74,6 +73,7 @@ class Bucket:
     obstacle: str | None  # why no kernel can take them
     is_guarded: bool  # if not, they are bound anew at every step
     is_sharded: bool
+    is_offloaded: bool
     is_held: bool  # at lr_mult 0, a parameter gets its state and no update
 
     @functools.cached_property
@@ -87,15 +87,14 @@ class Bucket:
             set(state_keys(program.states)) <= set(self.state_keys)
             and (program.variant.ndim is None or known.variant.ndim is not None)
             and (known.needs_matrix_order or not program.needs_matrix_order)
-            and (known.needs_whole_tensors or not program.needs_whole_tensors)
         )
 
 
 class Binding:
     """What is known of each of an optimizer's parameters, by position."""
 
-    def __init__(self, method: Method, groups: Sequence[Mapping[str, Any]]) -> None:
-        self.method, self.groups, self.outline = method, groups, outline_of(groups)
+    def __init__(self, method: Method, groups: Sequence[Group], settings: Sequence[Group]) -> None:
+        self.method, self.groups, self.outline = method, groups, outline_of(settings)
         params = np.fromiter((param for group in groups for param in group["params"]), object)
         numbers = np.repeat(np.arange(len(groups)), [len(group["params"]) for group in groups])
         size = len(params)
@@ -154,22 +153,30 @@ class Binding:
     ) -> NewState:
         """Bind the `stale` positions, and put gradients that a back end can take into `grads`."""
         new_state, is_first, params = {}, not self._buckets, self.everyone.params
+        found = [(n, settings[self.everyone.groups[n]], state.get(params[n], {})) for n in stale.tolist()]
         self._rosters = Recent()
         try:
-            for position in stale.tolist():
-                own_settings, own_state = settings[self.everyone.groups[position]], state.get(params[position], {})
+            pinned = Pinned(size for own in found if own[1]["storage"].offload for size in self._wanted_on_host(*own))
+            for position, own_settings, own_state in found:
                 with self.blaming(params[position]):
-                    new_state[position] = self._bind_one(position, grads, own_settings, own_state)
+                    new_state[position] = self._bind_one(position, grads, own_settings, own_state, pinned)
         except BaseException:
             self._bucket_of[stale], self._bytes_written[stale] = _UNBOUND, 0
             raise
         self._set_apart_overlaps(active)
-        if is_first and self.method.rounding != "nearest" and not any(p.dtype in HALF_DTYPES for p in params):
-            message = f"rounding={self.method.rounding!r} has no effect: no parameter is bf16 or fp16"
-            warnings.warn(message, stacklevel=2)
+        if is_first:
+            _warn_of_idle_rounding(settings)
         return {position: entries for position, entries in new_state.items() if entries}
 
-    def _bind_one(self, position: int, grads: Gradients, settings: Group, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _wanted_on_host(self, position: int, settings: Group, state: Group) -> list[Size]:
+        with self.blaming(param := self.everyone.params[position]):
+            check_parameter(param)
+            program = self.method.program(param, local(param).dtype, settings, steps_in(state, self.method.rule))
+            return wanted_on_host(program.states, param, state, settings)
+
+    def _bind_one(
+        self, position: int, grads: Gradients, settings: Group, state: Group, pinned: Pinned
+    ) -> dict[str, Any]:
         noted, method = self.everyone, self.method
         check_parameter(param := noted.params[position])
         if problem := method.shape_problem(settings, param.shape):
@@ -177,10 +184,10 @@ class Binding:
         weight, grad = local(param), conformed(grads[position], param)
         check_gradient(grad, weight, None if method.takes_sparse_gradients else method.owner)
         program = method.program(param, grad.dtype, settings, steps_in(state, method.rule))
-        if program.needs_whole_tensors and is_fsdp1_shard(param):
-            raise ValueError(f"{method.owner} needs norms of the whole tensor, but {FSDP1_HIDES_THE_WHOLE}")
+        if param.is_complex() and (program.needs_matrix_order or program.has_small_states):
+            raise ValueError("it is complex, and a rule that works on rows or matrices takes only real parameters")
 
-        new = missing_state(program, param, state, settings)
+        new = missing_count(method.rule, state) | missing_state(program.states, param, state, settings, pinned)
         for key in set(unread_keys(state, state_layouts(program.variant))) - self._unread:
             self._unread.add(key)
             where, own = describe_param(self.groups, param), ", ".join(program.states) or "none"
@@ -202,9 +209,8 @@ class Binding:
         for column, tensor in enumerate(() if obstacle else written, PARAM_COLUMN):
             noted.addresses[position, column] = tensor.data_ptr()
             self._bytes_written[position, column] = 0 if is_held else tensor.nbytes
-        self._place(
-            position, Bucket(program, program, keys, weight.device, obstacle, is_guarded, is_dtensor(param), is_held)
-        )
+        flags = is_guarded, is_dtensor(param), settings["storage"].offloads(param), is_held
+        self._place(position, Bucket(program, program, keys, weight.device, obstacle, *flags))
         return new
 
     def _place(self, position: int | np.ndarray, bucket: Bucket) -> None:
@@ -236,6 +242,13 @@ class Binding:
             raise
 
 
-def outline_of(groups: Sequence[Mapping[str, Any]]) -> list[tuple[int, bool]]:
+def outline_of(settings: Sequence[Group]) -> list[tuple[Any, ...]]:
     """What a binding assumes of the groups, besides which parameters they hold."""
-    return [(len(group["params"]), group.get("lr_mult") == 0) for group in groups]
+    return [(len(group["params"]), group.get("lr_mult") == 0, group["storage"]) for group in settings]
+
+
+def _warn_of_idle_rounding(settings: Sequence[Group]) -> None:
+    for rounding in {group["storage"].rounding for group in settings} - {"nearest"}:
+        params = (param for group in settings if group["storage"].rounding == rounding for param in group["params"])
+        if not any(param.dtype in HALF_DTYPES for param in params):
+            warnings.warn(f"rounding={rounding!r} has no effect: no parameter is bf16 or fp16", stacklevel=3)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,17 +11,21 @@ import torch
 from torch import Tensor
 
 from ..backends.batch import AddressesOf, Backend, Batch, Launch, Tensors, as_index
-from ..backends.ledger import Ledger
+from ..backends.ledger import Ledger, to_device
 from ..backends.runner import Runner
 from ..compiler.columns import SEED, SIGN
 from ..compiler.program import GRAD, PARAM, Call, Program
 from ..compiler.stages import gradient_norm_pass
 from ..params.operands import conformed, has_values
+from ..params.pinned import InFlight
 from ..params.sharding import ShardedSums
+from ..params.state import store
 from .adaptive import clip_adaptively
 from .binding import Bucket, NewState
-from .jobs import Counted, Job, Policy
+from .jobs import Counted, Job, Policy, Run
+from .keeping import Keeper
 from .numbers import Cohorts, seeds_for
+from .pooling import PooledSums
 from .roster import PARAM_COLUMN, Roster
 
 EVERY = slice(None)
@@ -48,6 +52,7 @@ class Launches:
     rows: np.ndarray | slice  # of the ledger
     norm: Launch | None = None
     update: Any = None  # what `FusedJob._prepare_update` gives, unless there is nothing to compute
+    pooled_rows: Any = None  # `rows` beside the ledger, for sums over the optimizer
 
 
 class FusedJob(Job):
@@ -59,8 +64,10 @@ class FusedJob(Job):
         slots: np.ndarray,
         settings: Sequence[dict[str, Any]],
         state: dict[Tensor, dict[str, Any]],
-        given_grads: Mapping[int, Tensor] | None,
+        given_grads: Mapping[int, Any] | None,
+        in_flight: InFlight,
     ) -> None:
+        self._in_flight = in_flight
         self._bucket, self._roster, self._tensors, self._addresses, self._cohorts, self._new_state = gathered
         self._program, self._settings, self._state, self._given_grads = program, settings, state, given_grads
         self._computes = not self._bucket.is_held and has_values(self._tensors[PARAM][0])
@@ -68,6 +75,16 @@ class FusedJob(Job):
         self.params, self.width, self.creates_state = self._roster.param_list, program.width, bool(self._new_state)
         self.slots = slots[:0] if self._bucket.is_held else slots  # held ones count in no norm
         self.key = self._roster.serial, program, backend, slots[0]
+
+    @property
+    def pooling(self) -> tuple[int, ...] | None:
+        """The stage of each of its sums over the optimizer. None if it computes nothing."""
+        stages = enumerate(self._program.stages if self._program.pools else ())
+        return tuple(number for number, stage in stages for _ in stage.pools) if self._computes else None
+
+    def keep_numbers_in(self, groups: Sequence[Any]) -> None:
+        step = int(self._cohorts.counts.max()) + 1
+        self.keeper = Keeper(groups, self._settings, self._program, int(self.slots[0]), step)
 
     def prepare(self, ledger: Ledger, policy: Policy) -> Launches:
         launches = Launches(as_index(self.slots))
@@ -80,6 +97,9 @@ class FusedJob(Job):
                     gradient_norm_pass(self._program.variant.grad_dtype), batch, ledger
                 )
             launches.update = self._prepare_update(batch, ledger)
+            if self._program.pools:
+                place = self.backend.ledger_device(self.device) or torch.device("cpu")
+                launches.pooled_rows = to_device(self.slots, place)
         return launches
 
     def _prepare_update(self, batch: Batch, ledger: Ledger) -> Any:
@@ -116,7 +136,7 @@ class FusedJob(Job):
         if self._launches.norm is not None:
             self._launches.norm.run(self._measured)
 
-    def runs(self) -> Sequence[Iterator[ShardedSums | None]]:
+    def runs(self) -> Sequence[Run]:
         return [self._run(self._launches.update, EVERY, self.params, self._tensors)]
 
     def _run(
@@ -126,28 +146,33 @@ class FusedJob(Job):
         params: Sequence[Tensor],
         tensors: Tensors,
         call: Callable[[Call], None] = lambda call: None,
-    ) -> Iterator[ShardedSums | None]:
+    ) -> Run:
         """`which` says where the `params` stand among the job's."""
         if runner is not None:
             # Kernels write through addresses, which autograd cannot see.
             torch.autograd.graph.increment_version(params)
             if self._bucket.is_sharded:
                 torch.autograd.graph.increment_version(tensors[PARAM])
-            for stage in runner.run(tensors, call):
-                is_shared = self._bucket.is_sharded and self._program.stages[stage].partials
-                yield ShardedSums(self.slots[which], params, runner.local_sums(stage)) if is_shared else None
+            try:
+                for number in runner.run(tensors, call):
+                    stage = self._program.stages[number]
+                    is_shared = self._bucket.is_sharded and stage.partials
+                    yield ShardedSums(self.slots[which], params, runner.local_sums(number)) if is_shared else None
+                    if stage.pools:
+                        yield PooledSums(
+                            id(self._settings), self._ledger.tensor, self._launches.pooled_rows, stage.pools
+                        )
+            finally:
+                if self._bucket.is_offloaded:
+                    self._in_flight.hold([tensors[key] for key in self._bucket.state_keys], self.device)
+            if self.keeper is not None:
+                self.keeper.start_reading(self._ledger)
         if self._new_state:
-            self._store_new_state(self._roster.positions[which].tolist(), params)
+            for position, param in zip(self._roster.positions[which].tolist(), params):
+                if position in self._new_state:
+                    store(self._new_state[position], self._state[param])
         if not self._bucket.is_held:
             self._roster.step_counts.add_one(which)
-
-    def _store_new_state(self, positions: list[int], params: Sequence[Tensor]) -> None:
-        for position, param in zip(positions, params):
-            for key, value in self._new_state.get(position, {}).items():
-                if value is None:
-                    self._state[param].pop(key, None)
-                else:
-                    self._state[param][key] = value
 
     def local_weights(self) -> Sequence[Tensor]:
         return self._tensors[PARAM][: len(self.slots)]

@@ -8,18 +8,21 @@ from operator import attrgetter, is_not
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..backends.batch import AddressesOf
 from ..backends.choice import choose_backend
 from ..compiler.decision import decision
-from ..compiler.program import GRAD, PARAM, Pass, Tally
+from ..compiler.program import GRAD, PARAM, Pass, Program, Tally
 from ..compiler.stages import compile_program, gradient_norm_pass
 from ..params.operands import local
+from ..params.pinned import InFlight
 from .binding import Binding, Bucket, Gradients, NewState
 from .fused import FusedJob, Gathered
-from .jobs import Policy
+from .jobs import Job, Policy
 from .numbers import cohorts_of
+from .resting import resting_jobs
 from .roster import Roster
 from .stacks import MatrixJob
 
@@ -31,20 +34,33 @@ class FusedPart:
     binding: Binding
     settings: list[dict[str, Any]]  # each group's, checked
     state: dict[Tensor, dict[str, Any]]
-    only: dict[int, Tensor] | None = None  # inside backward: the gradients to step, by position and in that order
+    in_flight: InFlight
+    only: dict[int, Any] | None = None  # inside backward: the gradients to step, or None, by position and in that order
 
     @property
     def params(self) -> list[Tensor]:
         everyone = self.binding.everyone.param_list
         return everyone if self.only is None else [everyone[position] for position in self.only]
 
-    def gather(self, policy: Policy, first_slot: int) -> list[FusedJob]:
+    def sample_programs(self) -> list[Program]:
+        """One for each group, to tell beforehand what the rule needs."""
+        firsts = [(own["params"][0], own) for own in self.settings if own["params"]]
+        return [self.binding.method.program(param, torch.float32, own, 0) for param, own in firsts]
+
+    @property
+    def keeps_averages(self) -> bool:
+        return any(own["add_ons"].get("ema_decay") is not None for own in self.settings)
+
+    def gather(self, policy: Policy, first_slot: int) -> list[Job]:
         grads: Gradients
         if self.only is None:
             grads = list(map(attrgetter("grad"), self.params))
             active = np.frombuffer(bytes(map(is_not, grads, repeat(None))), bool).nonzero()[0]
         else:
-            grads, active = dict(self.only), np.fromiter(self.only, np.int64)
+            grads, active = (
+                dict(self.only),
+                np.array([n for n, grad in self.only.items() if grad is not None], np.int64),
+            )
 
         found = [self._unchanged(*pair, grads) for pair in self.binding.rosters(active) if pair[0].is_guarded]
         unchanged = [own for own in found if own is not None]
@@ -56,7 +72,23 @@ class FusedPart:
             slots = own.roster.positions if self.only is None else active.searchsorted(own.roster.positions)
             if own.new_state or not own.bucket.is_held:
                 jobs.append(self._job(own, slots + first_slot, policy))
-        return jobs
+        self._join(jobs)
+        if len(active) == len(grads) or not self.keeps_averages:
+            return [*jobs]
+        listed = enumerate(range(len(grads)) if self.only is None else self.only, first_slot)
+        resting = [(position, slot) for slot, position in listed if grads[position] is None]
+        return [
+            *jobs,
+            *resting_jobs(self.binding, resting, self.settings, self.state, _tallies(policy), self.in_flight),
+        ]
+
+    def _join(self, jobs: list[FusedJob]) -> None:
+        """Provide for what the rule has once for all its parameters."""
+        rule, computing = self.binding.method.rule, [job for job in jobs if job.pooling is not None]
+        if len({job.pooling for job in computing}) > 1:
+            raise RuntimeError(f'rule {rule.name!r} must take the same sums per="optimizer" for every parameter')
+        if rule.kept and computing:
+            computing[0].keep_numbers_in(self.binding.groups)
 
     def _unchanged(self, bucket: Bucket, roster: Roster, grads: Gradients) -> Gathered | None:
         """Those of the roster, if any, whose tensors have the layouts and addresses that they were bound with."""
@@ -113,13 +145,15 @@ class FusedPart:
         if policy.clip == "value" or policy.records:
             variant = program.variant._replace(clips_values=policy.clip == "value", records=policy.records)
             program = compile_program(variant)
-        kernels: list[Pass | Tally] = [*program.kernels]
+        kernels: list[Pass | Tally] = [*program.kernels, *_tallies(policy)]
         if policy.measures:
             kernels.append(gradient_norm_pass(program.variant.grad_dtype))
-        if policy.decides:
-            kernels.append(decision(policy.clip, policy.nonfinite))
         requested = "torch" if bucket.is_held else self.binding.method.backend
         with self.binding.blaming(gathered.roster.params[0]):
             backend = choose_backend(requested, kernels, bucket.device, bucket.obstacle)
         kind = MatrixJob if program.calls else FusedJob
-        return kind(gathered, program, backend, slots, self.settings, self.state, self.only)
+        return kind(gathered, program, backend, slots, self.settings, self.state, self.only, self.in_flight)
+
+
+def _tallies(policy: Policy) -> list[Tally]:
+    return [decision(policy.clip, policy.nonfinite)] if policy.decides else []

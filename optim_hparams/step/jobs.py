@@ -14,8 +14,11 @@ from ..backends.batch import Backend
 from ..backends.ledger import Ledger
 from ..compiler.columns import FIRST_OWN
 from ..params.sharding import ShardedSums
+from .keeping import Keeper
+from .pooling import PooledSums
 
 Groups = Sequence[dict[str, Any]]
+Run = Iterator[ShardedSums | PooledSums | None]  # it yields after every stage, with any sums that others must add to
 
 
 class Policy(NamedTuple):
@@ -44,6 +47,12 @@ class Policy(NamedTuple):
         return self.clip is not None or watches or self.records or self.reports_norm
 
     @property
+    def needs_whole_gradients(self) -> bool:
+        """Whether it would go wrong if each rank saw only some elements."""
+        watches = self.spike_sigma is not None or self.records
+        return self.clip not in (None, "value") or self.nonfinite != "propagate" or watches
+
+    @property
     def decides(self) -> bool:
         return self.measures or self.loss_scale is not None or self.found_inf is not None
 
@@ -56,6 +65,7 @@ class Job(ABC):
         slots: Their places among all of the step's parameters, which are their rows in the ledger.
         width: How many of the ledger's columns it needs.
         runs_alone: Whether each of its runs must finish before another begins.
+        keeper: One job of each optimizer has it, if the rule keeps numbers in the groups.
     """
 
     backend: Backend
@@ -68,6 +78,7 @@ class Job(ABC):
     creates_state = False
     calls_matrices = False
     runs_alone = False
+    keeper: Keeper | None = None
 
     @abstractmethod
     def prepare(self, ledger: Ledger, policy: Policy) -> Any:
@@ -82,8 +93,8 @@ class Job(ABC):
         """Leave each local gradient's sums of squares in the ledger."""
 
     @abstractmethod
-    def runs(self) -> Sequence[Iterator[ShardedSums | None]]:
-        """Each updates some of the parameters and counts their step. It yields after every stage."""
+    def runs(self) -> Sequence[Run]:
+        """Each updates some of the parameters and counts their step."""
 
     @abstractmethod
     def local_weights(self) -> Sequence[Tensor]:

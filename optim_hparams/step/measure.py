@@ -9,22 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import ConfigError
 from ..backends.batch import as_one_row
 from ..backends.choice import TORCH
 from ..compiler import columns
 from ..compiler.program import GRAD
 from ..compiler.stages import gradient_norm_pass
 from ..params.operands import has_values
-from ..params.sharding import FSDP1_HIDES_THE_WHOLE, any_fsdp1_shard
 from .jobs import Job, Policy
 from .plan import Plan
 
 
 def measure(plan: Plan, jobs: Sequence[Job], params: Sequence[Tensor], policy: Policy) -> None:
-    decides_for_all = policy.nonfinite != "propagate" or policy.spike_sigma is not None
-    if (policy.clip not in (None, "value") or decides_for_all or policy.records) and any_fsdp1_shard(params):
-        raise ConfigError(f"norms would be local, since {FSDP1_HIDES_THE_WHOLE}, or the model's clip_grad_norm_")
     if policy.measures:
         for job in jobs:
             job.measure()

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from .._errors import nearest
+from .._numbers import lr_in_effect
 from ..params.naming import placeholder_names
 from .jobs import Groups
 from .skipping import skipped_steps
@@ -37,7 +38,7 @@ class Record(Mapping[str, Norms]):
     def begin_step(self, groups: Groups) -> None:
         self._norms, self._grad_norm, self._named = {}, 0.0, None
         self._groups = [
-            (name, float(group.get("lr") or 0), dict(zip(_param_names(group, number), map(id, group["params"]))))
+            (name, lr_in_effect(group), dict(zip(_param_names(group, number), map(id, group["params"]))))
             for number, (name, group) in enumerate(zip(group_names(groups), groups))
         ]
 

@@ -69,10 +69,10 @@ class Skips:
     def remember(self, reading: Reading, params: Sequence[Tensor], policy: Policy, counted: Sequence[Counted]) -> None:
         self._open = reading, params, policy, counted
 
-    def wait_for_last(self, groups: Groups) -> None:
-        """Take in the last step's decision. If it was skipped, take back its counts, and warn."""
+    def wait_for_last(self, groups: Groups) -> bool:
+        """Take in the last step's decision. If it was skipped, take back its counts, warn, and give False."""
         if self._open is None:
-            return
+            return True
         reading, params, policy, counted = self._open
         verdict = Verdict(reading.wait(), params)
         self._open = None
@@ -80,7 +80,7 @@ class Skips:
             self.window.add(verdict.grad_norm, policy)
         if verdict.proceeds:
             self.in_a_row = 0
-            return
+            return True
         for counts in counted:
             _take_back(counts)
         if (problem := verdict.problem(groups)) is not None:
@@ -91,6 +91,7 @@ class Skips:
             if policy.max_skips is not None and self.in_a_row >= policy.max_skips:
                 raise TooManySkipsError(f"{self.in_a_row} steps in a row were skipped. In the last, {problem}")
             warnings.warn(f"skipped a step: {problem}", RuntimeWarning, stacklevel=2)
+        return False
 
 
 def _take_back(counted: Counted) -> None:

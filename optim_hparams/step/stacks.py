@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -21,8 +21,9 @@ from ..backends.batch import Batch
 from ..backends.ledger import Ledger
 from ..backends.runner import Runner
 from ..compiler.program import GRAD, PARAM, Call
-from ..params.sharding import ShardedSums, call_on_whole_matrices, is_dtensor
+from ..params.sharding import call_on_whole_matrices, is_dtensor
 from .fused import FusedJob, Launches
+from .jobs import Run
 
 _ROUND_BYTES_ON_DEVICE = 2**28  # enough matrices to keep a GPU busy
 _LARGEST_IN_A_CPU_ROUND = 2  # more would gain nothing there
@@ -103,10 +104,10 @@ class MatrixJob(FusedJob):
             stacks = {name: self._memory.data_ptr() + offsets for name, offsets in own.offsets.items()}
             own.runner.locate({GRAD: self._addresses[GRAD][own.indices], **stacks})
 
-    def runs(self) -> Sequence[Iterator[ShardedSums | None]]:
+    def runs(self) -> Sequence[Run]:
         return list(map(self._run_round, self._launches.update)) if self._computes else super().runs()
 
-    def _run_round(self, own: _Round) -> Iterator[ShardedSums | None]:
+    def _run_round(self, own: _Round) -> Run:
         params = [self.params[index] for index in own.indices]
         tensors = {name: [column[index] for index in own.indices] for name, column in self._tensors.items()}
         for call in self._program.calls if self.backend_name == "torch" else ():

@@ -18,6 +18,7 @@ from ..backends.ledger import Ledger
 from ..compiler.columns import GRAD_NORM
 from .apply import apply
 from .jobs import Groups, Job, Part, Policy
+from .keeping import Keeper
 from .measure import measure, wait_for_record
 from .plan import Plan, plan_key
 from .recent import Recent
@@ -44,6 +45,7 @@ class Stepper:
         self.measured: Ledger | None = None
         self._plans: Recent[Plan] = Recent()
         self._why_busy: str | None = None
+        self._keepers: list[Keeper] = []  # of the last step, until they have stored their numbers
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -59,7 +61,7 @@ class Stepper:
                 "would repeat one step's. Capture forward and backward, and call step() after each replay"
             )
         with self.lock, unset_fake_temporarily():  # the step's own bookkeeping needs real numbers
-            self.skips.wait_for_last(groups)  # the coefficients depend on whether it counted
+            self.wait_for_last(groups)
 
             # 1. Gather gradients and coefficients, and confirm that no tensor has moved. No weight or state changes.
             jobs: list[Job] = []
@@ -85,17 +87,27 @@ class Stepper:
             with uninterrupted():
                 if runs:
                     apply(jobs)
+                    self._keepers = [job.keeper for job in jobs if job.keeper is not None]
                 if reading is not None:
                     counted = [] if is_known else [own for job in jobs if (own := job.counts())]
                     self.skips.remember(reading, params, policy, counted)
                 self.backends = [(job.backend_name, len(job.slots)) for job in jobs]
             if is_known:
                 self.skips.wait_for_last(groups)
+            if (is_known or reading is None) and not any(keeper.needs_waiting for keeper in self._keepers):
+                self.wait_for_last(groups)  # which has nothing to wait for
 
             if self.record is not None and policy.records:
                 slots = [slot for job in jobs for slot in job.slots.tolist()]
                 norms, grad_norm = wait_for_record(plan, jobs, params, runs)
                 self.record.add([params[slot] for slot in slots], norms[slots], grad_norm, groups)
+
+    def wait_for_last(self, groups: Groups) -> None:
+        """Take in what the last step decided and summed, on which the next one's coefficients depend."""
+        keepers, self._keepers = self._keepers, []
+        if self.skips.wait_for_last(groups):
+            for keeper in keepers:
+                keeper.wait_and_store()
 
     def _plan_for(self, jobs: Sequence[Job], slots: int, groups: Groups, policy: Policy) -> Plan:
         everyone = sum(len(group["params"]) for group in groups)
@@ -116,7 +128,7 @@ class Stepper:
         with self.lock:
             if action is not None:
                 self.refuse_if_busy(action)
-            self.skips.wait_for_last(groups)
+            self.wait_for_last(groups)
             yield
 
     @contextmanager

@@ -54,10 +54,19 @@ def resnet() -> Task:
     return _convolutional([_Residual(16), _Residual(16)], 16)
 
 
-def mlp() -> Task:
-    hidden = nn.Sequential(nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU())
-    parts = {"flatten": nn.Flatten(), "input": nn.Linear(64, 128), "blocks": hidden, "head": nn.Linear(128, _CLASSES)}
-    return _task(nn.Sequential(OrderedDict(parts)))
+def mlp(width: int = 128) -> Task:
+    hidden = nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
+    parts = {"flatten": nn.Flatten(), "input": nn.Linear(64, width), "blocks": hidden}
+    return _task(nn.Sequential(OrderedDict(**parts, head=nn.Linear(width, _CLASSES))))
+
+
+def mup_mlp(width: int = 64) -> Task:
+    """The model's part of μP: a variance of 1 / fan-in, which torch's layers have, and a head that starts at 0."""
+    task = mlp(width)
+    for name, param in task.model.named_parameters():
+        if name.startswith("head.") or name.endswith(".bias"):  # torch's biases would shrink with the width
+            nn.init.zeros_(param)
+    return task
 
 
 class _VisionTransformer(nn.Module):
@@ -84,5 +93,5 @@ class _VisionTransformer(nn.Module):
         return self.head(self.norm(self.blocks(tokens)[:, 0]))
 
 
-def transformer() -> Task:
-    return _task(_VisionTransformer())
+def transformer(width: int = 64) -> Task:
+    return _task(_VisionTransformer(width))

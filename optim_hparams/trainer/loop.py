@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from .._errors import ConfigError
+from .._numbers import lr_in_effect
 from ..optim import recording
 from ..optim.base import ClippingOptimizer
 from ..optim.combined import needs_closure
@@ -101,6 +102,7 @@ class Trainer:
             self.task.train_data, order[position * size :][world.rank : size : world.size].tolist()
         )
         torch.manual_seed(hash((self.settings.seed, step, world.rank)))
+        self._set_mode("train")
 
         def closure() -> Any:
             self.optimizer.zero_grad()
@@ -108,7 +110,7 @@ class Trainer:
             loss.backward()
             return loss
 
-        self.history["lr"].append(max(float(group.get("lr") or 0) for group in self.optimizer.param_groups))
+        self.history["lr"].append(max(map(lr_in_effect, self.optimizer.param_groups)))
         if needs_closure(self.optimizer):
             loss: Any = self.optimizer.step(closure)
         else:  # some classes ignore a closure
@@ -122,6 +124,11 @@ class Trainer:
             epoch_loss = statistics.fmean(self.history["loss"][-self.steps_per_epoch :])
             self.scheduler.observe(self._evaluate().get("held_out_loss", epoch_loss))
             self.model.train()
+
+    def _set_mode(self, mode: str) -> None:
+        """A schedule-free optimizer trains other weights than those to evaluate and save."""
+        if hasattr(self.optimizer, mode):
+            getattr(self.optimizer, mode)()
 
     def _note(self, record: Record) -> None:
         """Keep the record's summary, and the gradient norm of each module that owns parameters."""
@@ -145,6 +152,7 @@ class Trainer:
         if data is None or len(data) == 0:
             return {}
         self.model.eval()
+        self._set_mode("eval")
         loss, hits = 0.0, []
         for start in range(0, len(data), size):
             indices = range(start, min(start + size, len(data)))
@@ -156,6 +164,7 @@ class Trainer:
         return {"held_out_loss": loss, **({"held_out_accuracy": torch.cat(hits).float().mean().item()} if hits else {})}
 
     def _save(self, folder: Path | None) -> None:
+        self._set_mode("eval")  # in every process, since it rounds the weights
         if folder is not None:
             parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
             files.save_checkpoint(

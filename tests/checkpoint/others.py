@@ -20,7 +20,10 @@ def their_class(path):
 def make_theirs(path, params, **arguments):
     if path == "transformers.optimization.Adafactor":
         arguments = {"relative_step": False, "scale_parameter": False, **arguments}
-    return their_class(path)(params, **{"lr": 0.01, "weight_decay": 0.1, **arguments})
+    theirs = their_class(path)(params, **{"lr": 0.01, "weight_decay": 0.1, **arguments})
+    if hasattr(theirs, "train"):
+        theirs.train()
+    return theirs
 
 
 # The last number is a share of how far the weights move. Each library rounds its 8-bit state in a way of its own.
@@ -55,6 +58,8 @@ OTHERS = [
     ("torch_optimizer.Lamb", {}, optim.Lamb, EXACT),
     ("torch_optimizer.LARS", {"momentum": 0.9, "trust_coefficient": 0.5}, optim.LARS, EXACT),
     ("torch_optimizer.RAdam", {}, optim.RAdam, EXACT),
+    ("prodigyopt.Prodigy", {"lr": 1, "d0": 1e-2}, optim.Prodigy, EXACT),
+    ("schedulefree.AdamWScheduleFree", {"warmup_steps": 25}, optim.AdamWScheduleFree, EXACT),
 ]
 SHAPES = [(64, 68), (7,)]  # the first is large enough for 8-bit state
 

@@ -373,13 +373,31 @@ def every_way_to_save_resumes_shards(folder):
         ways.assert_resumes(way, kind, extra, folder / f"way_{number}", shard)
 
 
+def prodigy_and_schedule_free_see_all_shards(folder):
+    for key, fields in {"prodigy": {"d0": 0.01}, "adamw_schedule_free": {"lr": 0.05}}.items():
+        plan, alone = Recipe({key: fields}, clip=0.05), network()
+        model = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+        (optimizer, _), (reference, _) = plan.build(model), plan.build(alone)
+        fit(model, optimizer, steps=range(4), part=my_part())
+        weights, moments = get_state_dict(model, optimizer)
+        optimizer, _ = plan.build(model)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+        fit(model, optimizer, steps=range(4, 8), part=my_part()), fit(alone, reference, steps=range(8))
+        torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()))
+        assert optimizer.param_groups[0].get("d", 1) > 0.01
+    with optimizer.averaged(model), reference.averaged():
+        torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()))
+    with pytest.raises(ConfigError, match="ZeroRedundancyOptimizer"):
+        fit(alone, ZeroRedundancyOptimizer(alone.parameters(), optim.Prodigy))
+
+
 SCENARIOS = {
     2: [ddp, replicas_round_alike, fsdp2, tensor_parallel, all_ranks_skip_together_after_one_collective, zero,
         fsdp1_is_refused, fsdp1_is_refused_when_it_wraps_after_the_optimizer_was_built, save_for_one_process,
         rules_with_norms_see_whole_tensors, rules_with_norms_resume_from_four_ranks,
         one_message_a_stage_and_each_matrix_once, stepping_in_backward, eight_bit_state_resumes_exactly,
         averages_of_sharded_weights, all_ranks_skip_a_spike_that_one_of_them_sees, recorded_norms_are_of_whole_tensors,
-        every_way_to_save_resumes_shards],
+        every_way_to_save_resumes_shards, prodigy_and_schedule_free_see_all_shards],
     4: [mixed_meshes, hybrid_sharding, rules_with_norms_see_whole_tensors, rules_with_norms_on_a_grid],
 }  # fmt: skip
 

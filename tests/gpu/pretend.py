@@ -119,7 +119,7 @@ class PretendGpu:
 
 
 def _has_memory(tensor):
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
 
 
 class _Event:

@@ -199,3 +199,83 @@ def test_unfreezing_at_the_start_of_a_warm_up_is_a_warning(tmp_path):
     trainer = trainer_for(tmp_path, max_epochs=1, callbacks=[lightning.pytorch.callbacks.BackboneFinetuning(0)])
     with pytest.warns(UserWarning, match="will never train"):
         trainer.fit(module, loader())
+
+
+class Manual(Module):
+    """Each of the two layers has a recipe of its own."""
+
+    def __init__(self, steps_the_schedules=True, **options):
+        super().__init__({"optimizer": {"sgd": {"lr": 0.01}}, "scheduler": "linear_decay"}, **options)
+        self.automatic_optimization, self.steps_the_schedules = False, steps_the_schedules
+
+    def training_step(self, batch):
+        self.zero_grad(), self.manual_backward(super().training_step(batch))
+        for optimizer, scheduler in zip(self.optimizers(), self.lr_schedulers()):
+            optimizer.step()
+            if self.steps_the_schedules:
+                scheduler.step()
+
+    def configure_optimizers(self):
+        return [configure_optimizers(self, self.recipe, model=self.layers[n], **self.options) for n in (0, 2)]
+
+
+def test_manual_optimization_with_a_recipe_for_each_submodule(tmp_path):
+    whole, parts, log = Module(Manual().recipe), Manual(), Log()
+    trainer_for(tmp_path, max_epochs=4).fit(whole, loader())
+    trainer_for(tmp_path, max_epochs=4, logger=log).fit(parts, loader())
+    torch.testing.assert_close(parts.state_dict(), whole.state_dict())
+    assert log.column("layers.0/lr") == log.column("layers.2/lr") == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
+
+
+def test_manual_optimization_is_told_what_would_keep_the_schedule_from_its_end(tmp_path):
+    with pytest.warns(UserWarning, match=r"self.lr_schedulers\(\).step\(\)"):
+        trainer_for(tmp_path, max_epochs=1).fit(Manual(steps_the_schedules=False), loader())
+    with pytest.warns(UserWarning, match="all optimizers together"):
+        trainer_for(tmp_path, max_steps=4).fit(Manual(), loader())
+    trainer_for(tmp_path, max_steps=4, logger=(log := Log())).fit(Manual(total_steps=2), loader())
+    assert log.column("layers.0/lr") == pytest.approx([0.01, 0.005])
+
+
+@pytest.mark.parametrize(("accumulation", "epochs"), [({0: 4}, 4), ({0: 2, 1: 4}, 3)])
+def test_an_accumulation_callback_counts_in_the_runs_length(accumulation, epochs, tmp_path):
+    callbacks, log = [lightning.pytorch.callbacks.GradientAccumulationScheduler(accumulation)], Log()
+    module = Module({"optimizer": {"sgd": {"lr": 0.1}}, "scheduler": "linear_decay"})
+    trainer_for(tmp_path, max_epochs=epochs, callbacks=callbacks, logger=log).fit(module, loader(2))
+    assert log.column("lr") == pytest.approx([0.1, 0.075, 0.05, 0.025])
+
+
+def test_any_other_change_of_the_runs_length_is_named(tmp_path):
+    class Accumulate(lightning.Callback):
+        def on_train_epoch_end(self, trainer, pl_module):
+            trainer.accumulate_grad_batches = 2
+
+    with pytest.warns(UserWarning, match="made for 8 steps, but the run now has 4"):
+        trainer_for(tmp_path, max_epochs=2, callbacks=[Accumulate()]).fit(Module(), loader(2))
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_schedule_free_run_is_validated_and_saved_on_its_average(weights_only, tmp_path):
+    expected, averages = network(), []
+    theirs = pytest.importorskip("schedulefree").AdamWScheduleFree(expected.parameters(), lr=0.1)
+    for _ in range(6):
+        theirs.train(), theirs.zero_grad(), mse_loss(expected(INPUTS), TARGETS).backward(), theirs.step(), theirs.eval()
+        averages.append((copy.deepcopy(expected.state_dict()), mse_loss(expected(INPUTS), TARGETS).item()))
+
+    def fitted(checkpoint=None):
+        options = {"every_n_train_steps": 3, "save_top_k": -1, "save_weights_only": weights_only}
+        saver, log = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", **options), Log()
+        trainer = trainer_for(tmp_path, max_epochs=6, callbacks=[saver], enable_checkpointing=True, logger=log)
+        trainer.fit(
+            module := Validated({"optimizer": {"adamw_schedule_free": {"lr": 0.1}}}),
+            loader(),
+            loader(),
+            ckpt_path=checkpoint,
+        )
+        return module.layers.state_dict(), log.column("val_loss")
+
+    weights, losses = fitted()
+    assert losses == pytest.approx([loss for _, loss in averages], rel=1e-5)
+    saved = torch.load(tmp_path / "step=3.ckpt", weights_only=True)["state_dict"]
+    torch.testing.assert_close([list(saved.values()), weights], [list(averages[2][0].values()), averages[5][0]])
+    if not weights_only:
+        assert_identical(fitted(tmp_path / "step=3.ckpt")[0], weights)

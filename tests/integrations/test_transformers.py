@@ -117,7 +117,7 @@ def test_resuming_is_exact_and_an_edited_lr_counts_only_if_asked(tmp_path):
 
     assert_identical(resumed(RECIPE), whole.model.layers.state_dict())
     assert_identical(resumed(with_lr(0.01), resume="checkpoint"), whole.model.layers.state_dict())
-    with pytest.warns(UserWarning, match="0.01"):
+    with pytest.warns(UserWarning, match="0.01. Pass resume='config'"):
         assert_identical(resumed(with_lr(0.01)), whole.model.layers.state_dict())
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
@@ -130,8 +130,7 @@ def test_8_bit_state_from_the_arguments_resumes_exactly(tmp_path):
         model.layers = nn.Sequential(model.layers[0], nn.Linear(3, 128), nn.Linear(128, 128), nn.Linear(128, 1))
         settings = {**QUIET, "optim": "adamw_8bit", "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
         trainer = RecipeTrainer(model, transformers.TrainingArguments(tmp_path, **settings), train_dataset=DATA)
-        with pytest.warns(UserWarning, match="our own 8-bit state"):
-            trainer.train(resume_from_checkpoint=checkpoint)
+        trainer.train(resume_from_checkpoint=checkpoint)
         assert torch.uint8 in [value.dtype for value in trainer.optimizer.state[model.layers[2].weight].values()]
         return model.state_dict()
 
@@ -176,12 +175,6 @@ def test_one_file_can_feed_both_the_arguments_and_the_recipe(tmp_path):
         trainer = trainer_for(tmp_path, Recipe.load({**file, "num_train_epochs": 8}), file)
         trainer.train()
     assert logged(trainer, "learning_rate") == pytest.approx(by_torch()[1], rel=1e-5)
-
-
-def test_a_trainer_without_the_hooks_is_refused(tmp_path, monkeypatch):
-    monkeypatch.delattr(transformers.Trainer, "_clip_grad_norm")
-    with pytest.raises(ImportError, match="lacks _clip_grad_norm"):
-        trainer_for(tmp_path)
 
 
 def test_lora_plus_under_trls_trainer_gives_the_weights_of_pefts_own(tmp_path):

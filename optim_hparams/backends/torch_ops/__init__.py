@@ -18,7 +18,7 @@ from ...rules.value import Per
 from ..batch import Backend, Batch, Launch, Tensors, reduced_shape
 from ..ledger import Ledger
 from .calls import script_for
-from .execute import Bundle, execute
+from .execute import Bundle, execute_on
 from .pieces import bundles_of, cut, piece_limit
 from .sums import Accumulator
 
@@ -57,7 +57,7 @@ class _TorchLaunch(Launch):
                 own_seeds = [seeds[index] for index in members] if seeds else []
                 bundle = Bundle(own_columns, self._model, key, own_seeds, accumulator.targets(members))
                 for piece in cut(bundle, script, limit):
-                    accumulator.add(members, piece.sum_targets, execute(script, piece))
+                    accumulator.add(members, piece.sum_targets, execute_on(batch.device, script, piece))
         for column, sums in accumulator.wait_for_totals().items():
             self._numbers[batch.slots, column] = sums
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
 
@@ -53,8 +53,19 @@ class Bundle:
         return [torch.arange(x.numel(), dtype=torch.int32, device=x.device).view(x.shape) for x in models]
 
 
-def execute(script: Script, bundle: Bundle) -> list[list[Tensor]]:
-    """Compute and store, and give the values to be summed."""
+def execute_on(device: torch.device, script: Script, bundle: Bundle) -> list[list[Tensor]]:
+    """Compute and store, and give the values to be summed. Offloaded state is brought to `device` and back."""
+    columns = bundle.columns
+    offloaded = [] if device.type == "cpu" else [n for n, column in enumerate(columns) if column[0].is_cpu]
+    brought = [[own.to(device) for own in column] if n in offloaded else column for n, column in enumerate(columns)]
+    summed = _execute(script, replace(bundle, columns=brought) if offloaded else bundle)
+    for n in script.stores.keys() & offloaded:
+        for on_host, new in zip(columns[n], brought[n]):
+            on_host.copy_(new)  # waits
+    return summed
+
+
+def _execute(script: Script, bundle: Bundle) -> list[list[Tensor]]:
     values: dict[int, Any] = {}
     for result, instruction, in_place, last_uses in script.calls:
         operands = [values[arg] for arg in instruction.args]

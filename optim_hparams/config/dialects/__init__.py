@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import replace
 from typing import Any
 
 from ..._errors import ConfigError, choose, fold, under
@@ -27,7 +29,7 @@ _HAVE_MAX_DURATION = ("composer", "llm-foundry")  # as a key of their own
 _SAME_READER = {"torchtune": "hydra", "lightning-cli": "hydra"}
 DIALECTS = ("native", *_READERS, *_SAME_READER)
 
-_SEARCH_DEPTH = 4
+_SEARCH_DEPTH, _MOST_SEARCHED = 4, 2000  # blocks at each depth
 
 
 def recognise(view: View, dialect: str | None) -> str:
@@ -52,10 +54,25 @@ def read(dialect: str, view: View) -> dict[str, Any]:
     return {name: section for name, section in sections.items() if section is not None}
 
 
+def doubt(dialect: str, view: View) -> str | None:
+    """After `read`: whose defaults were filled in, if the file may be another tool's."""
+    is_certain = getattr(_READERS.get(dialect), "is_certain", None)
+    if not view.filled_in or is_certain is None or is_certain(view):
+        return None
+    filled = ", ".join(f"{key} {value}" for key, value in view.filled_in.items())
+    return (
+        f"the file was taken for one of {dialect}, whose defaults were filled in: {filled}. If it is another tool's, "
+        f"write those keys out. If not, say so with --dialect {dialect}"
+    )
+
+
 def _joined(read: Any, own: Node, name: str, dialect: str) -> Node:
     """What the dialect gave for a section, with the keys that the file adds in our own form."""
     read = read.value if isinstance(read, Node) else read
     given = {key: value for key, value in read.items() if value} if isinstance(read, dict) else None
+    if given and "rules" in given and (added := own.find("rules")) is not None and not added.problem:
+        key = own.key_for("rules")  # the file's own come last, so that they win
+        own = own.holding({**own.children, key: {**given.pop("rules"), **added.children}})
     if given is None or own.problem or not isinstance(own.value, dict) or any(map(own.key_for, given)):
         raise own.error(f"the file also sets this in {dialect}'s way: keep one of the two", name)
     return own.holding({**given, **own.children})
@@ -69,20 +86,29 @@ def is_optimizer_block(node: Node, catalog: Catalog) -> bool:
 
 
 def optimizer_blocks(view: View) -> list[str]:
-    """The dotted paths of what looks like an optimizer."""
+    """The dotted paths of what looks like an optimizer, or like a flat file of another tool's."""
     found, level = [], {"": view.node}
     for _ in range(_SEARCH_DEPTH):
-        level = {f"{path}.{key}": child for path, node in level.items() for key, child in node.children.items()}
+        inner = ((f"{path}.{key}", child) for path, node in level.items() for key, child in node.entries.items())
+        level = dict(itertools.islice(((path, node) for path, node in inner if _may_hold(path, node)), _MOST_SEARCHED))
         for path, node in list(level.items()):
-            if fold(path.rpartition(".")[2]) == "optimizer" or is_optimizer_block(node, view.catalog):
+            is_flat = any(_READERS[name].detect(replace(view, node=node)) for name in _YIELDING)
+            if fold(path.rpartition(".")[2]) == "optimizer" or is_optimizer_block(node, view.catalog) or is_flat:
                 found.append(path[1:])
                 del level[path]
     return found[:10]
 
 
-def missing_optimizer(view: View) -> ConfigError:
-    if blocks := optimizer_blocks(view):
-        return view.node.error(f"there is no `optimizer` at the top: pick a block with --section {' or '.join(blocks)}")
+def _may_hold(path: str, node: Node) -> bool:
+    return bool(node.entries) or fold(path.rpartition(".")[2]) == "optimizer"
+
+
+def missing_optimizer(view: View, sections: list[str]) -> ConfigError:
+    """`sections` are those that would load."""
+    if sections:
+        return view.node.error(
+            f"there is no `optimizer` at the top: pick a block with --section {' or '.join(sections)}"
+        )
     if settings := unread_keys(view.node, view.read_paths):
         return view.node.error(
             f"the file sets {', '.join(settings[:8])}, but in no form that is recognised here. Write them in a recipe "

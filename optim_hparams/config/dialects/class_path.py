@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..._errors import fold
+from ...foreign.entry import Foreign
+from ...foreign.table import by_class
 from ..node import Node
-from .view import View, norm_clip, take, with_defaults
+from .view import View, norm_clip, storage_for, take, with_defaults
 
 CLASS_KEYS = ("_target_", "_component_", "class_path")
 
@@ -44,17 +46,16 @@ def read(view: View) -> dict[str, Any]:
         raise view.node.error(f"no optimizer block has any of {', '.join(CLASS_KEYS)}")
     view.note_if_set("optimizer_in_bwd")
     clip = norm_clip(view.get("clip_grad_norm", "max_norm") or view.get("clip_grad_norm"))
-    view.not_carried.extend(
-        ["clip_grad_norm.norm_type"]
-        * (view.read(str | float, "clip_grad_norm", "norm_type", default=2) not in (2, "2", "2.0"))
-    )
+    if view.read(str | float, "clip_grad_norm", "norm_type", default=2) not in (2, "2", "2.0"):
+        view.not_carried.append("clip_grad_norm.norm_type")
     if clip is None:
         kind = view.get("trainer", "gradient_clip_algorithm") or "norm"
         clip = norm_clip(view.get("trainer", "gradient_clip_val"), kind)
-    return {"optimizer": _optimizer(view, blocks[0]), "clip": clip, "scheduler": view.native_schedule()}
+    optimizer, kernel = _optimizer(view, blocks[0])
+    return {"optimizer": optimizer, "clip": clip, "scheduler": view.native_schedule(), "kernel": kernel}
 
 
-def _optimizer(view: View, path: tuple[str, ...]) -> Node:
+def _optimizer(view: View, path: tuple[str, ...]) -> tuple[Node, dict[str, str] | None]:
     settings = {key: node for key, node in view.settings(*path).items() if key not in _BOOKKEEPING}
     named_at = settings.pop(_class_key(Node(settings)) or "")
     for holder in ("init_args", "dict_kwargs"):
@@ -63,14 +64,33 @@ def _optimizer(view: View, path: tuple[str, ...]) -> Node:
     dotted = named_at.read(str, *path)
     package, name = dotted.partition(".")[0] if "." in dotted else "", dotted.rpartition(".")[2]
     name, settings = drop_torch_extras(name, settings)
-    key = view.catalog.key("optimizer", name)
+    key, kernel = view.catalog.key("optimizer", name), None
+    is_registered = key is not None and view.catalog.source(key) == package
+    if package not in _KNOWN_PACKAGES and not is_registered and (foreign := by_class(package, name)):
+        kernel = _storage(view, dotted, foreign.key, settings)
+        key, name, settings = foreign.key, foreign.key, _respelt(foreign, name, settings)
     defaults = {"decoupled_weight_decay": False} if key == "radam" and package in ("", "torch") else {}
     optimizer = view.optimizer(name, named_at, with_defaults(settings, defaults), shown=dotted)
     if key is not None and package == "torch_optimizer" and (view.catalog.source(key) == "torch" or key == "adafactor"):
-        return replace(optimizer, problem=f"{dotted} is not the registry's {key}, which is torch's")
+        return replace(optimizer, problem=f"{dotted} is not the registry's {key}, which is torch's"), None
     if key is not None and package not in _KNOWN_PACKAGES and view.catalog.source(key) != package:
         view.not_carried.append(f"the defaults of {dotted}, which is read as {view.catalog.source(key)}'s {key}")
-    return optimizer
+    return optimizer, kernel
+
+
+def _storage(view: View, dotted: str, key: str, settings: dict[str, Node]) -> dict[str, str] | None:
+    """bitsandbytes and torchao say how they hold their state in a class's name, or else in two arguments."""
+    bits, paging = take(settings, "optim_bits"), take(settings, "is_paged")
+    is_8bit = dotted.endswith(("8bit", "4bit", "Fp8")) or (bits is not None and bits.read(int, "optim_bits") == 8)
+    is_paged = "Paged" in dotted or (paging is not None and paging.read(bool, "is_paged"))
+    return storage_for(view, dotted, key, is_8bit, is_paged)
+
+
+def _respelt(foreign: Foreign, name: str, settings: dict[str, Node]) -> dict[str, Any]:
+    """A setting that we lack stays, to be refused, unless it is off."""
+    off = [key for key, same in foreign.lacking.items() if key in settings and fold(settings[key].value) == fold(same)]
+    own = {foreign.renamed.get(key, key): node for key, node in settings.items() if key not in off}
+    return with_defaults(own, {"weight_decay": 0.0}) if foreign.key == "adamw" and "AdamW" not in name else own
 
 
 def drop_torch_extras(name: str, settings: dict[str, Node]) -> tuple[str, dict[str, Any]]:

@@ -40,6 +40,11 @@ def detect(view: View) -> bool:
     return named is not None and isinstance(named.value, str) and view.has("sched") and not view.has("optimizer")
 
 
+def is_certain(view: View) -> bool:
+    """Scripts that are built on timm, such as DeiT's, have its keys with other defaults."""
+    return not view.unread_at_the_top()
+
+
 def read(view: View) -> dict[str, Any]:
     for key in _MAY_BE_IDLE:
         view.mark_read(key)
@@ -64,7 +69,7 @@ def _optimizer(view: View, lr: Node) -> Node:
     named_at = view.get("opt") or view.node.holding("sgd")
     given = named_at.read(str, "opt").lower()
     name, own = _OPTIMIZERS.get(given, (given, {}))
-    settings = {"lr": lr, "weight_decay": view.get("weight_decay") or 2e-5, **own}
+    settings = {"lr": lr, "weight_decay": view.get_or(2e-5, "weight_decay"), **own}
     if view.read(bool, "model_ema"):
         settings["ema_decay"] = view.get("model_ema_decay") or 0.9998
     if given not in _OPTIMIZERS:
@@ -93,13 +98,15 @@ def _clip(view: View, is_lamb: bool) -> Node | None:
 def _schedule(view: View, peak: float) -> tuple[Any, int]:
     """The section, and the run's length in epochs."""
     named_at, number = view.get("sched") or view.node.holding("cosine"), view.read
-    kind, epochs = named_at.read(str, "sched").lower(), number(int, "epochs", default=300)
-    warmup, rate = number(int, "warmup_epochs", default=5), number(float, "decay_rate", default=0.1)
+    kind, epochs = named_at.read(str, "sched").lower(), view.get_or(300, "epochs").read(int, *view.path, "epochs")
+    warmup = view.get_or(5, "warmup_epochs").read(int, *view.path, "warmup_epochs")
+    rate = number(float, "decay_rate", default=0.1)
     is_prefix, each_update = (
         number(bool, "warmup_prefix", default=False),
         number(bool, "sched_on_updates", default=False),
     )
-    length, floor = epochs + warmup * is_prefix, number(float, "min_lr", default=0.0) / peak
+    delay = warmup if is_prefix else 0
+    length, floor = epochs + delay, number(float, "min_lr", default=0.0) / peak
     shared = {"t_warmup": f"{warmup}ep", "alpha_warmup": number(float, "warmup_lr", default=1e-5) / peak}
     shared["t_hold"] = "0ba" if each_update else "1ep"
 
@@ -120,14 +127,14 @@ def _schedule(view: View, peak: float) -> tuple[Any, int]:
             drops = [period * n for n in range(1, int(epochs / period) + 1)]
         else:  # timm drops one epoch, or one update, before each milestone
             milestones = number(list[float], "decay_milestones", default=[90, 180, 270])
-            drops = [max(epoch - (not each_update), 0) for epoch in milestones]
-            view.not_carried.extend(["decay_milestones take effect one update later than in timm"] * each_update)
-        times = [f"{drop + warmup * is_prefix:g}ep" for drop in drops]
+            drops = [max(epoch if each_update else epoch - 1, 0) for epoch in milestones]
+            if each_update:
+                view.not_carried.append("decay_milestones take effect one update later than in timm")
+        times = [f"{drop + delay:g}ep" for drop in drops]
         return {"multistep": {**shared, "milestones": times, "gamma": rate}}, length
     if kind == "plateau":
         mode = "min" if "loss" in number(str, "eval_metric", default="top1") else "max"
         own = {"mode": mode, "factor": rate, "patience": number(int, "patience_epochs", default=10), "alpha_f": floor}
-        view.not_carried.extend(["sched plateau counts the metrics that it is given during warm-up too"] * (warmup > 0))
         return {"plateau": {**shared, **own}}, length
     if kind in ("constant", "none"):
         return {"constant_with_warmup": shared} if kind == "constant" else None, length

@@ -10,7 +10,13 @@ from .view import View, norm_clip, refusal
 _OPTIMIZER = {"lr": 8e-4, "beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.1}
 _OPTIMIZER_KEYS = ("name", "implementation", "fused", "early_step_in_backward", *_OPTIMIZER)
 _SHAPES = ("linear", "sqrt", "cosine")
-_SCHEDULE_KEYS = ("warmup_steps", "decay_ratio", "decay_type", "min_lr_factor", "lr_min")
+_SCHEDULE_KEYS = ("warmup_steps", "decay_ratio", "decay_type", "min_lr_factor", "lr_min", "total_steps")
+
+
+def _is_of_a_later_release(view: View) -> bool:
+    return any(
+        view.has(*path) for path in (("optimizer", "param_groups"), ("optimizer", "optimizers"), ("optim", "optimizer"))
+    )
 
 
 def detect(view: View) -> bool:
@@ -18,6 +24,8 @@ def detect(view: View) -> bool:
         node = view.node.find(section)
         return node is not None and bool(node.children) and set(map(fold, node.children)) <= set(map(fold, keys))
 
+    if _is_of_a_later_release(view) and view.has("training", "steps"):
+        return True
     if not holds_only("optimizer", _OPTIMIZER_KEYS) or not view.has("training"):
         return False
     if view.has("scheduler") or view.has("max_duration"):  # llm-foundry's keys
@@ -26,6 +34,11 @@ def detect(view: View) -> bool:
 
 
 def read(view: View) -> dict[str, Any]:
+    if _is_of_a_later_release(view):
+        raise view.node.error(
+            "this is what torchtitan 0.3 or later saves, with an optimizer for each pattern of names. Only the files "
+            "of its release 0.2 are read: write these settings as a recipe"
+        )
     view.note_if_set("optimizer.early_step_in_backward")
     named_at = view.get("optimizer", "name") or view.node.holding("AdamW")
     settings: dict[str, Any] = {key: view.get("optimizer", key) or default for key, default in _OPTIMIZER.items()}
@@ -39,8 +52,9 @@ def read(view: View) -> dict[str, Any]:
     }
 
 
-def _schedule(view: View, total: int) -> Any:
+def _schedule(view: View, run_length: int) -> Any:
     """Its warm-up begins above 0 and peaks one step early, and its decay takes whatever the warm-up leaves."""
+    total = view.read(int, "lr_scheduler", "total_steps", default=run_length)
     older = view.read(int, "training", "warmup_steps", default=200)
     warmup = min(view.read(int, "lr_scheduler", "warmup_steps", default=older), total)
     ratio = view.read(float, "lr_scheduler", "decay_ratio")
@@ -54,4 +68,4 @@ def _schedule(view: View, total: int) -> Any:
         "alpha_f": view.get("lr_scheduler", "min_lr_factor") or view.get("lr_scheduler", "lr_min") or 0.0,
         "shape": shape,
     }
-    return {"wsd": settings}
+    return {"wsd": settings if total == run_length else {**settings, "t_max": total}}

@@ -43,7 +43,7 @@ def read_schedule(view: View, is_axolotl: bool, peak: float, total: int | None) 
     if view.has("scheduler") and (own := view.native_schedule()) is not None:
         return own
     key = "lr_scheduler" if is_axolotl else "lr_scheduler_type"
-    named_at = view.get(key) or view.node.holding("cosine" if is_axolotl else "linear")
+    named_at = view.get_or("cosine" if is_axolotl else "linear", key)
     kind, arguments = named_at.read(str, key).lower(), _Arguments(view)
     has_warmup = kind not in ("constant", "reduce_lr_on_plateau")
     warmup = {} if not has_warmup else _axolotl_warmup(view, total) if is_axolotl else _warmup(view)
@@ -60,6 +60,8 @@ def read_schedule(view: View, is_axolotl: bool, peak: float, total: int | None) 
 def _warmup(view: View) -> dict[str, Any]:
     """Since transformers 5, a `warmup_steps` below 1 is a share of the run."""
     steps, ratio = view.read(float, "warmup_steps", default=0), view.read(float, "warmup_ratio", default=0)
+    if steps and ratio:
+        view.not_carried.append("warmup_ratio gives way to warmup_steps, as in transformers 4; in 5.0 it wins")
     if steps >= 1 or not (steps or ratio):
         return {"t_warmup": int(steps)}
     return {"t_warmup": f"{steps or ratio!r}dur", "round_warmup_up": True}

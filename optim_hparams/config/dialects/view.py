@@ -22,7 +22,8 @@ class View:
     resolver: Resolver
     catalog: Catalog
     lr_override: float | None = None
-    # Both are shared by all views of a file.
+    # These are shared by all views of a file.
+    filled_in: dict[str, Any] = field(default_factory=dict)  # absent keys that have got a tool's default
     not_carried: list[str] = field(default_factory=list)
     read_paths: set[tuple[str, ...]] = field(default_factory=set)  # folded
 
@@ -71,6 +72,16 @@ class View:
     def read(self, kind: Any, *path: str, default: Any = None) -> Any:
         node = self.get(*path)
         return default if node is None else node.read(kind, *self.path, *path)
+
+    def get_or(self, default: Any, *path: str) -> Node:
+        """With the tool's own default, which would be wrong for a file that only looks like that tool's."""
+        if (node := self.get(*path)) is None:
+            self.filled_in[".".join(path)] = default
+        return node or self.node.holding(default)
+
+    def unread_at_the_top(self) -> list[str]:
+        touched = {path[len(self.path)] for path in self.read_paths if len(path) > len(self.path)}
+        return [key for key in self.node.children if fold(key) not in touched]
 
     def settings(self, *path: str) -> dict[str, Node]:
         """A mapping's entries, resolved. An absent mapping has none."""
@@ -127,3 +138,13 @@ def norm_clip(threshold: Node | None, kind: Node | str = "norm") -> Node | None:
     if threshold is None or _NO_THRESHOLD.fullmatch(str(threshold.value).strip()):
         return None
     return threshold.holding({"type": kind, "threshold": threshold})
+
+
+def storage_for(view: View, shown: str, name: str, is_8bit: bool, is_paged: bool) -> dict[str, str] | None:
+    """The native `kernel` section for another library's 8-bit or paged optimizer."""
+    has_own_dtype = view.has("kernel", "state_dtype")
+    if is_8bit or is_paged:
+        state = "kernel.state_dtype" if has_own_dtype else "our own 8-bit state" if is_8bit else "fp32 state"
+        paging = ", which is never paged out of the GPU (kernel.offload keeps it in host memory)" if is_paged else ""
+        view.not_carried.append(f"{shown} becomes our {name} with {state}{paging}")
+    return {"state_dtype": "8bit"} if is_8bit and not has_own_dtype else None

@@ -1,0 +1,58 @@
+"""What is read from and written to a run's folders, besides what Trainer does."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import load_fsdp_optimizer
+
+from ..._errors import ConfigError
+from ...recipe import Recipe
+
+_FROM_ARGUMENTS = re.compile(
+    r"^- (learning_rate|optimizer|lr_scheduler_\w+): .*\n(?:(?![-#\n]).*\n)*",  # an entry may run on over more lines
+    re.MULTILINE,
+)
+
+
+def has_our_scheduler(checkpoint: str) -> bool:
+    """Without a recipe, release 0.2.0 made one from the arguments. Such a run goes on as it began."""
+    path = Path(checkpoint) / "scheduler.pt"
+    return path.is_file() and "sets_lr" in torch.load(path, weights_only=True, map_location="cpu")
+
+
+def load_optimizer(trainer: Any, checkpoint: str) -> None:
+    if trainer.is_fsdp_enabled:
+        accelerator = trainer.accelerator
+        load_fsdp_optimizer(accelerator.state.fsdp_plugin, accelerator, trainer.optimizer, trainer.model, checkpoint)
+    else:
+        saved = torch.load(Path(checkpoint) / "optimizer.pt", weights_only=True, map_location="cpu")
+        trainer.optimizer.load_state_dict(saved)
+
+
+def save_recipe(recipe: Recipe, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "recipe.yaml").write_text(_as_yaml(recipe), encoding="utf-8")
+
+
+def _as_yaml(recipe: Recipe) -> str:
+    try:
+        return recipe.to_yaml()
+    except ConfigError:  # it holds a dataclass that is not registered, which must not stop a checkpoint
+        return f"# {recipe!r}\n"
+
+
+def describe_recipe(card: Path, recipe: Recipe) -> None:
+    """Make a model card say what really ran."""
+    name, lr = recipe.optimizer.optimizer_cls.__name__, recipe.optimizer._values().get("lr")
+    facts = {"learning_rate": lr, "optimizer": f"{name}, as in the recipe below"}
+
+    def entry(match: re.Match[str]) -> str:
+        return f"- {match[1]}: {facts[match[1]]}\n" if match[1] in facts else ""
+
+    text, yaml = _FROM_ARGUMENTS.sub(entry, card.read_text(encoding="utf-8")), _as_yaml(recipe)
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", yaml)))  # which the user's text cannot close
+    card.write_text(f"{text}\n### optim_hparams recipe\n\n{fence}yaml\n{yaml}{fence}\n", encoding="utf-8")

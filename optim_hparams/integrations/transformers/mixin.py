@@ -1,0 +1,324 @@
+"""The mixin. It overrides Trainer's public methods only, apart from one speed-up."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from ... import optim
+from ..._errors import ConfigError
+from ..._numbers import lr_in_effect
+from ...optim.averaging import reshard
+from ...optim.base import ClippingOptimizer
+from ...optim.reach import unwrapped
+from ...recipe import Recipe, as_recipe
+from . import arguments, hosted
+from .checks import check_averaged, check_in_backward, check_plateau, plateau_metric
+from .files import describe_recipe, has_our_scheduler, load_optimizer, save_recipe
+
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
+
+
+class RecipeMixin(_Base):
+    """Put it before the trainer among your class's bases: `class SFT(RecipeMixin, trl.SFTTrainer)`.
+
+    Args:
+        recipe: A `Recipe`, or a file or mapping to load one from. It then decides the optimizer, the groups, the
+            clipping and the schedule. Without it the trainer does, and only the step and the clipping become ours.
+        resume: `"config"` lets the configured values win over a checkpoint's, and `"checkpoint"` the saved ones.
+        tokens_per_sample: For times in `tok`.
+        averaged: Evaluate and save the averages that `ema_decay` keeps. Checkpoints keep the live weights.
+        in_backward: Step inside the backward of each step's last micro-batch.
+    """
+
+    optimizer: Any
+    lr_scheduler: Any
+
+    def __init__(
+        self,
+        *args: Any,
+        recipe: Recipe | str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        resume: str | None = None,
+        tokens_per_sample: int | None = None,
+        averaged: bool = False,
+        in_backward: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._set_up(None if recipe is None else as_recipe(recipe), resume, tokens_per_sample, averaged, in_backward)
+
+    def _set_up(
+        self,
+        recipe: Recipe | None = None,
+        resume: str | None = None,
+        tokens_per_sample: int | None = None,
+        averaged: bool = False,
+        in_backward: bool = False,
+    ) -> None:
+        self.recipe, self._resume, self._tokens_per_sample = recipe, resume, tokens_per_sample
+        self._uses_averages, self._steps_in_backward = averaged, in_backward
+        self._running = recipe  # what the latest run was built from, with a sweep's values
+        self._trial_of_run: Any = None
+        self._sizes: dict[str, Any] = {}
+        self._own_scheduler: Any = None
+        self._given_arguments: dict[str, Any] = {}  # those that stand changed during a run
+        self._clips_in_step = self._is_evaluating = self._holds_averages = self._has_stand_in = False
+        self._last_lr: float | None = None
+        self._seen_optimizer: Any = None
+        # First, so that other callbacks find the arguments and the weights as they are meant.
+        self.callback_handler.callbacks.insert(0, _Companion(self))
+        if self.is_deepspeed_enabled:
+            problem = "DeepSpeed steps and clips flattened copies of the weights"
+            if recipe is not None or averaged or in_backward:
+                raise ConfigError(f"{problem}, so `recipe`, `averaged` and `in_backward` cannot work. Use FSDP2")
+            warnings.warn(f"{problem}, so its own optimizer is kept", stacklevel=3)
+        if recipe is not None:
+            if any(own is not None for own in (self.optimizer, self.lr_scheduler, self.optimizer_cls_and_kwargs)):
+                raise ConfigError("the recipe makes the optimizer and the scheduler, so leave the trainer's own out")
+            classes = type(self).__mro__
+            arguments.warn_of_replaced(recipe, self.args, classes[classes.index(RecipeMixin) + 1 :])
+
+    @property
+    def _ours(self) -> ClippingOptimizer | None:
+        inner = self.optimizer and unwrapped(self.optimizer)
+        return inner if isinstance(inner, ClippingOptimizer) else None
+
+    # Building
+
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._running, self._trial_of_run, self._holds_averages = self.recipe, trial, False
+        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
+        if self.recipe is None and folder and has_our_scheduler(folder):
+            self._running = Recipe.load(self.args)
+        try:
+            return super().train(resume_from_checkpoint, trial, *args, **kwargs)
+        finally:
+            self._restore_arguments()
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **kwargs: Any) -> Any:
+        """Trainer calls this at the start of each run, once a sweep has set its values."""
+        values = super().set_initial_training_values(args, dataloader, *more, **kwargs)
+        if self._running is None:
+            return values
+        if (trial := self._trial_of_run) is not None and self.hp_search_backend is not None:
+            swept = trial if isinstance(trial, Mapping) else self.hp_space(trial)
+            self._running, self._trial_of_run = arguments.for_trial(self._running, args, swept), None
+        self._change_arguments(arguments.as_arguments(self._running))
+
+        batch_size = self.get_total_train_batch_size(args)
+        try:
+            steps_per_epoch = max(math.ceil(len(dataloader) / args.gradient_accumulation_steps), 1)
+        except TypeError:  # a stream has no length
+            steps_per_epoch = None
+        self._sizes = {"total_steps": values[-1], "steps_per_epoch": steps_per_epoch, "batch_size": batch_size}
+        self._sizes["tokens_per_batch"] = self._tokens_per_sample and self._tokens_per_sample * batch_size
+        self.optimizer = self.lr_scheduler = None  # each call of train() is a run of its own
+        return values
+
+    def _change_arguments(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            self._given_arguments.setdefault(name, getattr(self.args, name))
+            setattr(self.args, name, value)
+
+    def _restore_arguments(self) -> None:
+        while self._given_arguments:
+            setattr(self.args, *self._given_arguments.popitem())
+
+    def get_optimizer_cls_and_kwargs(self, args: Any, model: Any = None) -> Any:  # type: ignore[override]
+        try:
+            return super().get_optimizer_cls_and_kwargs(args, model)
+        except (ImportError, ValueError) as error:  # transformers 4 raises the second for a missing library too
+            if "install" not in str(error) or (stand_in := hosted.stand_in_for(args)) is None:
+                raise
+            self._has_stand_in = True
+            return stand_in
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = next((own for own in (*args, kwargs.get("model")) if own is not None), self.model)
+        if self._running is None:
+            super().create_optimizer(*args, **kwargs)
+            self._take_over(model)
+        elif self.optimizer is None:
+            if not self._sizes:
+                raise RuntimeError("the optimizer is built by train(), which knows the run's length")
+            self.optimizer, self._own_scheduler = self._running._build_for_trainer(model, self._sizes, self._resume)
+        return self.optimizer
+
+    def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
+        if self._running is None:  # a subclass may make both here, without the two methods
+            super().create_optimizer_and_scheduler(num_training_steps)
+            self._take_over(self.model)
+        else:
+            self.create_scheduler(num_training_steps)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self._running is None:
+            return super().create_scheduler(num_training_steps, optimizer)
+        self.create_optimizer()
+        self.lr_scheduler = self._own_scheduler
+        return self.lr_scheduler
+
+    def _take_over(self, model: Any) -> None:
+        if not self.is_deepspeed_enabled and unwrapped(self.optimizer) is not self._seen_optimizer:
+            if self._has_stand_in:
+                hosted.keep_embeddings_in_fp32(self.optimizer, model)
+            self.optimizer = self._adopted(self.optimizer, model)
+            self._seen_optimizer, self._clips_in_step = unwrapped(self.optimizer), False
+
+    def _adopted(self, optimizer: Any, model: nn.Module) -> Any:
+        return hosted.taken_over(optimizer, model, self._resume)
+
+    def _begin_run(self) -> None:
+        """The optimizer has been built, wrapped and loaded, and has not stepped."""
+        ours = self._ours
+        if self._running is not None:
+            self._clips_in_step = True
+            check_plateau(self)
+        elif ours is not None:
+            self._fuse_clipping(ours)
+            if self._resume == "config" and hasattr(self.lr_scheduler, "base_lrs"):  # it has loaded the saved ones
+                self.lr_scheduler.base_lrs = [group["initial_lr"] for group in ours.param_groups]
+        if self._uses_averages:
+            check_averaged(ours)
+        if self._steps_in_backward:
+            check_in_backward(self, ours)
+        if ours is not None:
+            ours._reports_norm = self._clips_in_step and not self._steps_in_backward
+
+    def _fuse_clipping(self, ours: ClippingOptimizer) -> None:
+        """Trainer goes on clipping if the optimizer clips in a way of its own, or sees only flat shards."""
+        if (ours.clip is None or self._clips_in_step) and not ours._outlines.flattening(ours.param_groups):
+            ours.clip, self._clips_in_step = max(self.args.max_grad_norm or 0, 0) or None, True
+
+    # Stepping
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        is_last = self.accelerator.sync_gradients
+        with optim.stepping_in_backward(self.optimizer) if is_last and self._steps_in_backward else nullcontext():
+            loss = super().training_step(*args, **kwargs)
+        if is_last and self._clips_in_step:  # until `_before_step`, so that Trainer leaves the gradients alone
+            self._max_grad_norm, self.args.max_grad_norm = self.args.max_grad_norm, 0.0
+            self._given_arguments.setdefault("max_grad_norm", self._max_grad_norm)
+        return loss
+
+    def _before_step(self) -> None:
+        if self._clips_in_step:
+            self.args.max_grad_norm = self._max_grad_norm
+        if self._steps_in_backward:
+            self.accelerator.sync_gradients = False  # the step has been taken, and Accelerate now takes no other
+
+    def _after_step(self) -> None:
+        self.accelerator.sync_gradients = True
+        if self._running is not None:
+            self._last_lr = self._own_scheduler.main_lr
+        elif self._ours is not None:
+            self._last_lr = lr_in_effect(self._ours.param_groups[0])
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        """The speed-up: from transformers 5.3 on, this reads and rewrites every gradient even with clipping off."""
+        return None if self._clips_in_step else super()._get_grad_norm(model, grad_norm)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "learning_rate" in logs and self._ours is not None and self._last_lr is not None:
+            logs["learning_rate"] = self._last_lr
+            if self._clips_in_step and (norm := self._ours.grad_norm) is not None:
+                logs["grad_norm"] = norm.item()
+        super().log(logs, *args, **kwargs)
+
+    # Evaluating and saving
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """The block in which the model holds the averages."""
+        ours = self._ours
+        if self.optimizer is None or self._holds_averages or (ours is not None and ours._shows_averages):
+            return nullcontext()
+        return optim.averaged(self.optimizer, self.model)
+
+    @contextmanager
+    def _showing_what_counts(self) -> Iterator[None]:
+        """Trainer itself calls `eval()` of a schedule-free optimizer before it evaluates, but not before it saves."""
+        if not self._uses_averages and (switch := getattr(self.optimizer, "eval", None)):
+            switch()
+        with self.averaged() if self._uses_averages else nullcontext():
+            yield
+        reshard(self.model)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        # It calls itself for each of several datasets. `eval_on_start` and users' own calls feed no plateau.
+        was_evaluating, self._is_evaluating = self._is_evaluating, True
+        is_scheduled = self.is_in_train and self.control.should_evaluate and not was_evaluating
+        try:
+            with self._showing_what_counts():
+                metrics = super().evaluate(*args, **kwargs)
+        finally:
+            self._is_evaluating = was_evaluating
+        if is_scheduled and self._running is not None and self._own_scheduler.needs_metric:
+            if (name := plateau_metric(self.args)) not in metrics:
+                raise ConfigError(
+                    f"the plateau schedule needs {name}. Set metric_for_best_model to one of {list(metrics)}"
+                )
+            self._own_scheduler.observe(metrics[name])
+        return metrics
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._showing_what_counts():
+            return super().predict(*args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        can_resume = _internal_call and output_dir is not None and not self.args.save_only_model
+        with nullcontext() if self._uses_averages and can_resume else self._showing_what_counts():
+            super().save_model(output_dir, _internal_call)
+        if self._running is not None and self.args.should_save:
+            save_recipe(self._running, Path(output_dir or self.args.output_dir or ""))
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        card = Path(self.args.output_dir or "") / "README.md"
+        if self._running is not None and self.is_world_process_zero() and card.is_file():
+            describe_recipe(card, self._running)
+
+    def _end_run(self) -> None:
+        """With `load_best_model_at_end`, the weights are now an earlier step's, and the optimizer's state is not."""
+        best, ours = self.state.best_model_checkpoint if self.args.load_best_model_at_end else None, self._ours
+        if best is None and not self._uses_averages and (switch := getattr(self.optimizer, "eval", None)):
+            switch()
+        elif best is not None and self._uses_averages and not self.args.save_only_model:
+            load_optimizer(self, best)
+        elif best is not None and ours is not None:
+            self._holds_averages = True
+            for group in ours.param_groups:
+                if "train_mode" in group:
+                    group["train_mode"] = False
+
+
+class _Companion(TrainerCallback):
+    def __init__(self, trainer: RecipeMixin) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._trainer._begin_run()
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._trainer._before_step()
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._trainer._after_step()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._trainer._end_run()
+
+
+class RecipeTrainer(RecipeMixin, Trainer):
+    """`transformers.Trainer`, with the arguments of `RecipeMixin` besides its own."""

@@ -1,0 +1,132 @@
+"""Schedule-free AdamW (Defazio et al., 2024, arXiv:2405.15682), which averages where others decay the lr.
+
+`z` takes Adam's steps without momentum, `x` is a weighted average of `z`, and gradients are taken between the two:
+
+    z = z - lr (g / (√v̂ + eps) + weight_decay y)        x = (1 - c) x + c z        y = β1 x + (1 - β1) z
+
+`c` is this step's share of the weights `t^r lr_max^weight_lr_power`. The parameter holds `y` in training and `x` in
+evaluation, and either follows from the other and `z`.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .._numbers import BELOW_ONE, BETWEEN_0_AND_1, FINITE, NOT_NEGATIVE
+from ..rules import Rule, State, Value, sqrt
+from ..rules.rule import Coefficients, Group
+from ..step.jobs import Part
+from ..step.signals import uninterrupted
+from .averaging import Average
+from .fused import FusedOptimizer
+from .options import TorchOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def _coefficients(group: Group, step: int) -> Coefficients:
+    (beta1, beta2), k = group["betas"], group["k"] + 1
+    lr = group["lr"] * min(k / (group["warmup_steps"] or 1), 1)
+    lr_max = max(lr, group["lr_max"])
+    weight = k ** group["r"] * lr_max ** group["weight_lr_power"]
+    weight_sum = group["weight_sum"] + weight
+    return {
+        **{name: group[name] for name in ("eps", "weight_decay")},
+        **{"lr": lr, "lr_max": lr_max, "weight_sum": weight_sum, "share": weight / weight_sum if weight_sum else 0.0},
+        **{"beta1": beta1, "beta2": beta2, "correction": 1 / (1 - beta2**k)},
+    }
+
+
+def _direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
+    state.k, state.scheduled_lr, state.lr_max, state.weight_sum = state.k + 1, c.lr, c.lr_max, c.weight_sum
+    state.exp_avg_sq = c.beta2 * state.exp_avg_sq + (1 - c.beta2) * grad * grad
+    heading = c.with_decay(grad / (sqrt(state.exp_avg_sq * c.correction) + c.eps), c.weight_decay)
+    towards_z = c.share * (param - state.z)
+    state.z = state.z - c.lr * heading
+    return towards_z + c.lr * (1 - c.beta1 * (1 - c.share)) * heading
+
+
+class AdamWScheduleFree(FusedOptimizer):
+    """Schedule-free AdamW, as in schedulefree. Evaluate and save inside `averaged()`, or after `eval()`.
+
+    Args:
+        params: Tensors, named tensors or group dicts.
+        lr: Learning rate.
+        betas: How near to the average the gradient is taken, and the decay rate of the average of its square.
+        eps: Added to the root of the square average.
+        weight_decay: Each step subtracts lr * weight_decay times the weights.
+        warmup_steps: The length of a linear warm-up.
+        r: The power of the step number in the average's weights.
+        weight_lr_power: The power of the lr in those weights.
+    """
+
+    rule = Rule(
+        "adamw_schedule_free",
+        {"z": State(None, exact=True), "exp_avg_sq": 0.0},
+        _coefficients,
+        direction=_direction,
+        places_decay=True,
+        per_group={"k": 0, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0, "train_mode": True},
+    )
+    decay_style = "scaled"
+    _ranges = {  # noqa: RUF012
+        "betas": [BETWEEN_0_AND_1, BELOW_ONE], "warmup_steps": NOT_NEGATIVE, "r": FINITE,
+        "weight_lr_power": NOT_NEGATIVE,
+    }  # fmt: skip
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        adam = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "warmup_steps": warmup_steps}
+        super().__init__(params, {**adam, "r": r, "weight_lr_power": weight_lr_power}, **options)
+
+    def train(self) -> None:
+        """Put the weights that are trained into the parameters. A new optimizer is in this mode."""
+        self._switch(train_mode=True)
+
+    def eval(self) -> None:
+        """Put their average there, to be evaluated or saved."""
+        self._switch(train_mode=False)
+
+    def _switch(self, train_mode: bool) -> None:
+        for group in self._groups():
+            # Trainers call these two unasked. Inside `averaged()`, the right weights are in place already.
+            if group["train_mode"] != train_mode and not self._shows_averages:
+                with uninterrupted(), torch.no_grad():
+                    for param in group["params"]:
+                        if (other := self._in_other_mode(group, param)) is not None:
+                            param.copy_(other)
+                    group["train_mode"] = train_mode
+
+    def _in_other_mode(self, group: Group, param: Tensor) -> Tensor | None:
+        if (z := self.state.get(param, {}).get("z")) is None:
+            return None
+        beta1 = group["betas"][0]
+        return param.detach().to(z.dtype).lerp(z.to(param.device), 1 - 1 / beta1 if group["train_mode"] else 1 - beta1)
+
+    def _averages(self) -> list[Average]:
+        def x_of(group: Group, param: Tensor) -> Tensor | None:
+            return self._in_other_mode(group, param) if group["train_mode"] else None
+
+        others = (group for group in self._groups() if group["ema_decay"] is None)
+        return [*super()._averages(), *(Average(group, functools.partial(x_of, group)) for group in others)]
+
+    def _parts(self) -> list[Part]:
+        if not all(group["train_mode"] for group in self._groups()):
+            raise RuntimeError("the parameters hold the average, which is not the one to train: call train() first")
+        return super()._parts()

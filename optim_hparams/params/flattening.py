@@ -1,0 +1,47 @@
+"""Noticing that another tool has put flat shards in the groups, as FSDP1 and DeepSpeed's ZeRO do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .sharding import is_distributed
+
+BY_FSDP1 = "FSDP1 has flattened the parameters into shards that do not tell how they fit together"
+BY_REPLACING = "another tool, such as DeepSpeed's ZeRO, has replaced a group's parameters with flat shards of them"
+
+_FSDP1_MARKS = {"_is_flat_param", "_fsdp_flattened"}
+
+
+class _Given(NamedTuple):
+    group: Mapping[str, Any]  # kept, so that its id stays its own
+    vectors: frozenset[int]  # the ids of its parameters of one dimension
+    size: int  # of all its parameters
+
+
+class Outlines:
+    """What each group held when it was first seen."""
+
+    def __init__(self) -> None:
+        self._given: dict[int, _Given] = {}
+
+    def note(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        for group in groups:
+            if id(group) not in self._given and (params := group["params"]):
+                vectors = frozenset(id(param) for param in params if param.ndim == 1)
+                self._given[id(group)] = _Given(group, vectors, len(params))
+
+    def flattening(self, groups: Sequence[Mapping[str, Any]]) -> str | None:
+        """How the tensors have been flattened, if they have."""
+        self.note(groups)
+        for group in groups:
+            params = group["params"]
+            if not params or any(param.ndim != 1 for param in params):
+                continue
+            # FSDP1 may come before the optimizer, but it marks what it has made.
+            if is_distributed() and any(not _FSDP1_MARKS.isdisjoint(vars(param)) for param in params):
+                return BY_FSDP1
+            given = self._given[id(group)]
+            if given.vectors.isdisjoint(map(id, params)) and not len(given.vectors) == given.size == len(params):
+                return BY_REPLACING
+        return None
