@@ -9,10 +9,13 @@ from pathlib import Path
 
 import torch
 
-from . import comparisons, memory, overheads, report, steps, text, training
+from . import comparisons, memory, offload, overheads, report, steps, text, training, tuning
 from .workloads import WORKLOADS
 
-PARTS = ("steps", "comparisons", "memory", "text", "scaling", "startup", "transformer", "precision", "soak", "huge")
+PARTS = (
+    "steps", "comparisons", "offload", "memory", "text", "widths", "untuned", "scaling", "startup", "transformer",
+    "precision", "soak", "huge",
+)  # fmt: skip
 
 
 def main() -> None:
@@ -52,6 +55,9 @@ def main() -> None:
         report.chart(results, args.output / "speed.png")
     others = {
         "comparisons": comparisons.compare,
+        "offload": offload.compare,
+        "widths": tuning.widths,
+        "untuned": tuning.untuned,
         "memory": memory.peaks,
         "text": text.losses,
         "scaling": overheads.scaling,

@@ -35,6 +35,8 @@ class Comparison(NamedTuple):
 
 def _on_large(device: str) -> Iterator[Comparison]:
     from bitsandbytes.optim import AdamW8bit
+    from prodigyopt import Prodigy
+    from schedulefree import AdamWScheduleFree
 
     tensors = Tensors(WORKLOADS["large"], device)
     params, swap = tensors.params, tensors.next_gradients
@@ -58,6 +60,14 @@ def _on_large(device: str) -> Iterator[Comparison]:
 
     title = "AdamW with `ema_decay` against torch's fused, then `lerp`"
     yield Comparison(title, optim.AdamW(params, ema_decay=0.999).step, step_and_average, swap, 11, 1.05)
+
+    yield Comparison("Prodigy against prodigyopt's", optim.Prodigy(params).step, Prodigy(params).step, swap, 5, 3)
+    theirs = AdamWScheduleFree(params)
+    theirs.train()
+    ours = optim.AdamWScheduleFree(params).step
+    yield Comparison("Schedule-free AdamW against schedulefree's", ours, theirs.step, swap, 5, 3)
+    tensors = Tensors(WORKLOADS["large"], device)  # that one has overwritten the gradients
+    params, swap = tensors.params, tensors.next_gradients
 
     clipped = optim.AdamW(params, clip=1.0)
 

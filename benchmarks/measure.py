@@ -48,7 +48,7 @@ def judged(value: float, target: float | None, is_limit: bool = False) -> str:
     if target is None:
         return f"{value:.2f}"
     is_met = value <= target if is_limit else value >= target
-    return f"{value:.2f} ({'at most ' * is_limit}{target:g})" + ("" if is_met else " **missed**")
+    return f"{value:.2f} ({'at most ' if is_limit else ''}{target:g})" + ("" if is_met else " **missed**")
 
 
 def milliseconds(samples: Sequence[float]) -> str:

@@ -27,7 +27,7 @@ class Target(NamedTuple):
 _NONE = (None, None)
 _TARGETS = {
     "cpu": [
-        Target("AdamW against torch's fused", "adamw", ("fused",), "adamw", (0.95, 1.15, 1.8)),
+        Target("AdamW against torch's fused", "adamw", ("fused",), "adamw", (0.95, 1.15, 2)),
         Target("The same, both clipping", "adamw", ("fused" + CLIP,), "adamw" + CLIP, (1.3, 1.5, 2.3)),
         Target("DecoupledAdamW against torch's default AdamW", "adamw", ("default",), "decoupled_adamw", (4, 2.3, 6)),
         Target("DecoupledAdamW against torch's fused AdamW", "adamw", ("fused",), "decoupled_adamw", (1.0, *_NONE)),

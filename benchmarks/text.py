@@ -17,13 +17,13 @@ from .measure import table
 from .peers import TextbookMuon
 from .setups import SETUPS, Setup
 
-_SEEDS, _STEPS, _BATCH, _CONTEXT = 3, 1000, 8, 32
+_SEEDS, STEPS, _BATCH, _CONTEXT = 3, 1000, 8, 32
 _MUON_RECIPE = Path(__file__).parent.parent / "yamls" / "muon.yaml"
 
 Update = Callable[[Tensor], None]  # takes a loss through backward, the step and the schedule
 
 
-def _held_out_loss(make_update: Callable[[nn.Module], Update], weights: torch.dtype, seed: int, device: str) -> float:
+def held_out_loss(make_update: Callable[[nn.Module], Update], weights: torch.dtype, seed: int, device: str) -> float:
     text = "".join(dict.fromkeys(topics.values())).encode()  # some topics are listed twice
     pieces = torch.tensor(list(text), device=device).unfold(0, _CONTEXT + 1, _CONTEXT + 1)
     is_held_out = torch.arange(len(pieces), device=device) % 20 == 0
@@ -37,14 +37,14 @@ def _held_out_loss(make_update: Callable[[nn.Module], Update], weights: torch.dt
         # Most processors multiply bf16 slowly. The gradients still arrive in the weights' dtype.
         return torch.func.functional_call(model, {name: p.float() for name, p in model.named_parameters()}, batch)
 
-    for batch in torch.randint(len(training), (_STEPS, _BATCH)):
+    for batch in torch.randint(len(training), (STEPS, _BATCH)):
         update(loss(training[batch]))
     with torch.no_grad():
         return loss(pieces[is_held_out]).item()
 
 
 def _warm_stable_decay(step: int) -> float:
-    return min(step / (0.05 * _STEPS), 1.0, (_STEPS - step) / (0.4 * _STEPS))
+    return min(step / (0.05 * STEPS), 1.0, (STEPS - step) / (0.4 * STEPS))
 
 
 def _adamw(setup: Setup) -> Callable[[nn.Module], Update]:
@@ -62,7 +62,7 @@ def _adamw(setup: Setup) -> Callable[[nn.Module], Update]:
 
 
 def _muon_recipe(model: nn.Module) -> Update:
-    recipe = Recipe.load(_MUON_RECIPE, overrides={"max_duration": _STEPS})
+    recipe = Recipe.load(_MUON_RECIPE, overrides={"max_duration": STEPS})
     optimizer, scheduler = recipe.build(model)
 
     def update(loss: Tensor) -> None:
@@ -97,7 +97,7 @@ def losses(device: str) -> str:
     runs["the same by hand, with Muon in fp32"] = _muon_by_hand, torch.float32
     rows = []
     for name, run in runs.items():
-        each = [_held_out_loss(*run, seed, device) for seed in range(_SEEDS)]
+        each = [held_out_loss(*run, seed, device) for seed in range(_SEEDS)]
         rows.append([name, *(f"{loss:.3f}" for loss in (*each, statistics.mean(each)))])
         print(*rows[-1], file=sys.stderr, flush=True)
     return table("Held-out loss on text", ["", *(f"seed {seed}" for seed in range(_SEEDS)), "mean"], rows)

@@ -135,3 +135,8 @@ def timm_optimizer(module, name):
                 sys.modules[package].__path__ = [str(folder)]
             _TIMM_MODULES[f"timm.optim.{module}"] = importlib.import_module(f"timm.optim.{module}")
     return getattr(_TIMM_MODULES[f"timm.optim.{module}"], name)
+
+
+def pairwise(first, second, third):
+    """Triples in which each two values of different lists meet. `third` is the shortest."""
+    return [(a, b, third[(m + n) % len(third)]) for m, a in enumerate(first) for n, b in enumerate(second)]

@@ -1,7 +1,7 @@
 # μP for Adam: tune `peak` on a narrow model, and keep it for a wide one. Try `width=1024`.
 width: 64
 base_width: 64  # the one that `peak` was tuned at
-peak: 1.6e-2
+peak: 3e-2
 
 optimizer:
   adamw: {lr: "${peak}", weight_decay: 0}

@@ -135,8 +135,6 @@ class _Reader:
         if self._match.unused:
             unused = listing(self._match.unused)
             notes.append(f"the checkpoint's state for {unused} belongs to no parameter and is dropped")
-        if self._other_state and len(self._other_state) == len(self._states):
-            notes.append(f"the checkpoint's `state` has {listing(list(self._other_state))}, but no parameter's state")
         notes += [f"{listing(names, str)} will start fresh, since {why}" for why, names in self._misfits.items()]
         return notes if self._request.strict or not notes else ["; ".join(notes)]
 

@@ -39,9 +39,9 @@ def kinds_of(inventory: Inventory) -> dict[Entry, set[str]]:
 def _is_a_linear_map(entry: Entry) -> bool:
     """As against a vector that is shaped for broadcasting, or a grid of numbers that each act alone."""
     param, (alias, *_) = entry.param, entry.aliases
-    if param.ndim < 2 or (param.ndim > 2 and is_vector(param)):
-        return False
-    return is_matrix_layer(alias.owner) or _ACTS_ELEMENTWISE.search(alias.attribute) is None
+    if is_matrix_layer(alias.owner) and param.ndim == 2:
+        return True
+    return param.ndim >= 2 and not is_vector(param) and _ACTS_ELEMENTWISE.search(alias.attribute) is None
 
 
 def _embeds(alias: Alias, param: Tensor) -> bool:

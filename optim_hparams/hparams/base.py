@@ -15,6 +15,8 @@ import yahp
 from .._decode import decode
 from .._errors import ConfigError, brief, fold, under, unknown
 
+TRUE_TYPE = "true type"  # in the metadata of a field whose type yahp does not take
+
 Checked = TypeVar("Checked", bound="CheckedHparams")
 
 
@@ -54,7 +56,8 @@ def with_shared_fields_last(cls: type[Checked]) -> type[Checked]:
 def _annotations_of(cls: type) -> dict[str, Any]:
     """Each field's type, in order."""
     hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+    fields = (field for field in dataclasses.fields(cls) if field.init)
+    return {field.name: field.metadata.get(TRUE_TYPE, hints[field.name]) for field in fields}
 
 
 annotations_of: Callable[[type], dict[str, Any]] = functools.cache(_annotations_of)

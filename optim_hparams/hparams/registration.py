@@ -55,6 +55,9 @@ def _as_hparams(key: str, cls: Any) -> type[OptimizerHparams]:
         "optimizer_cls": cls,
         "__doc__": f"Settings of `{cls.__module__}.{cls.__name__}`.",
         "__reduce__": lambda self: (_unpickle, (key, self._values())),  # the class has no module to be found in
+        "validate": lambda self: (
+            self.__post_init__()
+        ),  # yahp's own would refuse an int in a field that takes any number
     }
     takes_options = any(own.kind == own.VAR_KEYWORD for own in inspect.signature(cls).parameters.values())
     base = FusedHparams if issubclass(cls, FusedOptimizer) and takes_options else OptimizerHparams

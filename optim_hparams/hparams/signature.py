@@ -13,7 +13,7 @@ import docstring_parser
 
 from .._decode import field_type
 from ..optim.options import HINTS, OPTIONS
-from .base import described
+from .base import TRUE_TYPE, described
 
 _EXAMPLE_LR = 0.1
 _NO_FIELDS = {*HINTS, *OPTIONS} - {"offload"}  # which a registered class may have for its own ends
@@ -75,6 +75,9 @@ def fields_of(optimizer_class: type) -> list[tuple[str, Any, Any]]:
         if isinstance(argument.default, tuple | list) and None in argument.default:  # yahp has no such list
             doc = f"{field.metadata['doc']} Unset: the class's default, {argument.default}."
             annotation, field = Optional[annotation], described(doc, None)  # noqa: UP045
+        if {int, float} <= set(typing.get_args(annotation)):  # yahp 0.1.0 has no such union
+            field.metadata = {**field.metadata, TRUE_TYPE: annotation}
+            annotation = Optional[float] if type(None) in typing.get_args(annotation) else float  # noqa: UP045
         fields.append((name, annotation, field))
     # Required fields come first, as dataclasses demand.
     return sorted(fields, key=lambda f: f[2].default is not dataclasses.MISSING or callable(f[2].default_factory))

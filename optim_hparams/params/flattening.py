@@ -15,8 +15,8 @@ _FSDP1_MARKS = {"_is_flat_param", "_fsdp_flattened"}
 
 class _Given(NamedTuple):
     group: Mapping[str, Any]  # kept, so that its id stays its own
-    vectors: frozenset[int]  # the ids of its parameters of one dimension
-    size: int  # of all its parameters
+    ids: frozenset[int]  # of its parameters
+    has_matrices: bool
 
 
 class Outlines:
@@ -28,8 +28,7 @@ class Outlines:
     def note(self, groups: Sequence[Mapping[str, Any]]) -> None:
         for group in groups:
             if id(group) not in self._given and (params := group["params"]):
-                vectors = frozenset(id(param) for param in params if param.ndim == 1)
-                self._given[id(group)] = _Given(group, vectors, len(params))
+                self._given[id(group)] = _Given(group, frozenset(map(id, params)), any(own.ndim > 1 for own in params))
 
     def flattening(self, groups: Sequence[Mapping[str, Any]]) -> str | None:
         """How the tensors have been flattened, if they have."""
@@ -42,6 +41,6 @@ class Outlines:
             if is_distributed() and any(not _FSDP1_MARKS.isdisjoint(vars(param)) for param in params):
                 return BY_FSDP1
             given = self._given[id(group)]
-            if given.vectors.isdisjoint(map(id, params)) and not len(given.vectors) == given.size == len(params):
+            if given.ids.isdisjoint(map(id, params)) and (given.has_matrices or len(params) != len(given.ids)):
                 return BY_REPLACING
         return None

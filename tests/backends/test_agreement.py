@@ -6,7 +6,7 @@ import torch
 from optim_hparams import Clip, optim
 from optim_hparams.backends import choice, selfcheck
 from optim_hparams.backends.torch_ops import pieces, sums
-from tests.helpers import SWITCHES, assert_identical, make, noise, random_params, snapshot, train
+from tests.helpers import SWITCHES, assert_identical, make, noise, pairwise, random_params, snapshot, train
 
 PRECISIONS = [
     (torch.float64, {}),
@@ -17,16 +17,6 @@ PRECISIONS = [
     (torch.bfloat16, {"rounding": "kahan"}),
     (torch.float16, {"rounding": "stochastic"}),
     (torch.float16, {"rounding": "kahan", "state_dtype": "bf16"}),
-]
-ALL_PRECISIONS = [
-    *PRECISIONS[:3],
-    (torch.float64, {"state_dtype": "fp32"}),
-    *(
-        (dtype, {"state_dtype": state, "rounding": rounding})
-        for dtype in (torch.bfloat16, torch.float16)
-        for state in ("fp32", "bf16")
-        for rounding in ("nearest", "stochastic", "kahan")
-    ),
 ]
 
 
@@ -68,16 +58,38 @@ def test_every_switch(key, switches, kernel):
     assert_agrees(kernel, key, {**momentum, **switches}, [1032, 5], steps=7)
 
 
-@pytest.mark.parametrize(("dtype", "options"), PRECISIONS)
-@pytest.mark.parametrize("clip", [None, "per_param", "value"])
-def test_every_precision(dtype, options, clip, kernel):
+@pytest.mark.parametrize(
+    ("precision", "clip", "kernel"),
+    pairwise(PRECISIONS, [None, "per_param", "value"], ["cpu", "triton"]),
+    indirect=["kernel"],
+)
+def test_every_precision(precision, clip, kernel):
+    dtype, options = precision
     assert_agrees(kernel, "adamw", {"clip": clip and Clip(clip, 0.5), **options}, [1031, 70], dtype)
 
 
-@pytest.mark.parametrize(("key", "switches"), SWITCHES)
-@pytest.mark.parametrize(("dtype", "options"), ALL_PRECISIONS)
+def precisions_for(number):
+    """Each switch meets each dtype, state dtype and rounding, and all the switches together every mixture of those."""
+    halves = pairwise(
+        ["nearest", "stochastic", "kahan"],
+        ["fp32", "bf16"],
+        [torch.bfloat16, torch.float16][:: 1 if number % 4 < 2 else -1],
+    )
+    chosen = [halves[2 * n + (number + (n == 0)) % 2] for n in range(3)]
+    of_16_bits = [(dtype, {"state_dtype": state, "rounding": rounding}) for rounding, state, dtype in chosen]
+    return [
+        *of_16_bits,
+        (torch.float32, {"state_dtype": "bf16"}),
+        (torch.float64, {"state_dtype": ("auto", "fp32", "bf16")[number % 3]}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("key", "switches", "dtype", "options"),
+    [(*switch, *precision) for number, switch in enumerate(SWITCHES) for precision in precisions_for(number)],
+)
 @pytest.mark.parametrize("kernel", ["triton"], indirect=True)
-def test_every_switch_in_every_precision_on_triton(key, switches, dtype, options, kernel, monkeypatch):
+def test_switches_and_precisions_pairwise_on_triton(key, switches, dtype, options, kernel, monkeypatch):
     monkeypatch.setattr(selfcheck, "check", lambda *_: None)  # interpreted, it would take several times as long
     monkeypatch.setattr(choice, "_faults", {})
     momentum = {"momentum": 0.0} if key == "sgd" else {}

@@ -22,8 +22,13 @@ RECIPES = {
     "add-ons": {**recipe_for("8-bit", "add-ons"), "kernel": {"state_dtype": "8bit", "max_skips": 3}},
     "plateau": recipe_for("plain", "plateau"),
 }
-# Without one of these, it is the checkpoint of a run that had the feature off.
-_OPTIONAL = ("cautious", "ema_decay", "norm_window", "unscheduled")
+
+
+def is_another_runs(key, damage):
+    """Whether the result is the sound checkpoint of a run that had a feature off, or that had not stepped."""
+    if damage is REMOVED:
+        return key in ("cautious", "ema_decay", "norm_window", "unscheduled")
+    return (key == "ema_decay" and damage is None) or (key == "state" and isinstance(damage, dict))
 
 
 @functools.cache
@@ -71,7 +76,7 @@ def test_one_entry_removed_or_damaged(name):
     @example(("optimizer", "param_groups", 0, "norm_window"), None)
     @example(("optimizer", "state", 4, "step"), REMOVED)
     def check(path, damage):
-        if not (damage is REMOVED and path[-1] in _OPTIONAL) and (damage, path[-1]) != (None, "ema_decay"):
+        if not is_another_runs(path[-1], damage):
             assert_right_or_refused(name, path, damage)
 
     check()

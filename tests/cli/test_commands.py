@@ -1,4 +1,5 @@
 import json
+import math
 import re
 
 import pytest
@@ -96,8 +97,14 @@ def test_explain_draws_every_scheduled_field(command, tmp_path, drawn):
     words = "--model", "tests.helpers:mlp", "--total-steps", 100, "--plot", tmp_path / "plan.svg"
     assert command("explain", "-f", YAMLS / "gpt_pretraining.yaml", *words)[0] == 0
     at_step_5 = {axis.get_ylabel(): [line.get_ydata()[5] for line in axis.lines] for axis in drawn[0].axes}
-    expected = {"lr": [3e-3, 0.02], "momentum": [0.9], "weight_decay": [0, 0.19], "clip threshold (norm)": [1]}
-    assert at_step_5 == {field: pytest.approx(values) for field, values in expected.items()}
+    expected = {
+        "lr": [3e-3, 0.02],
+        "momentum": [math.nan, 0.9],
+        "weight_decay": [0, 0.19],
+        "clip threshold (norm)": [1],
+    }
+    assert at_step_5 == {field: pytest.approx(values, nan_ok=True) for field, values in expected.items()}
+    assert len({tuple(line.get_color() for line in axis.lines) for axis in drawn[0].axes[:3]}) == 1
 
 
 def test_the_schema_accepts_our_files_and_rejects_mistakes(command):

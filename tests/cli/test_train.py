@@ -27,10 +27,15 @@ def weights(folder):
     return torch.load(folder / "checkpoint.pt", weights_only=True)["model"]
 
 
+IN_FULL = {"decoupled_adamw": (["--lr", "2e-3"], 0.97), "prodigy": ([], 0.95)}
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "yamls").glob("*.yaml")), ids=lambda path: path.stem)
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.filterwarnings("ignore:.*warm-up")
 def test_every_shipped_recipe_learns_the_digits(path, tmp_path, capsys):
-    flags, least = (["--lr", "2e-3"], 0.97) if path.stem == "decoupled_adamw" else ([], 0.95)
+    """Two run to their accuracy, and the others until they are well above chance."""
+    flags, least = IN_FULL.get(path.stem, (["--max_duration", "2ep"], 0.3))
     assert main(["train", "-f", str(path), *flags, "-o", str(tmp_path), "--device", "cpu"]) == 0
     assert json.loads((tmp_path / "metrics.json").read_text())["held_out_accuracy"] >= least
     assert "the cpu kernel" in capsys.readouterr().out

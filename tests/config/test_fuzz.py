@@ -1,5 +1,6 @@
 """Whatever comes in, out comes a recipe that survives saving, or a ConfigError."""
 
+import contextlib
 import json
 import re
 
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optim_hparams import ConfigError, Recipe, scheduler_registry
-from tests.helpers import FUSED, ROOT
+from tests.helpers import FUSED, ROOT, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 more = settings(max_examples=4 * settings.default.max_examples)
@@ -118,3 +119,35 @@ def test_any_recipe_survives_saving(scratch, key, lr, rules, schedule):
     recipe.save(scratch)
     assert Recipe.load(scratch) == Recipe.load(recipe.to_dict()) == recipe
     assert list(recipe.param_groups.rules) == list(rules)
+
+
+def made_of(*pieces):
+    return st.lists(st.sampled_from(pieces), max_size=12).map("".join)
+
+
+@more
+@given(made_of(*"${}\\.[]()+-*/ ,:0", "${", "**", "a", "b", "9e99", "sqrt(", "min(", "optimizer", "_", "\n", "é", "\0"))
+def test_references(scratch, text):
+    for value in (text, f"${{{text}}}"):
+        assert_sound(scratch, {"a": {"b": [1, "${a.b.0}"]}, "b": value, "optimizer": {"sgd": {"lr": "${b}"}}})
+
+
+@more
+@given(made_of("//", "/*", "*/", '"', "\\", "\n", " ", "x", ","), st.booleans())
+def test_json_comments(scratch, text, is_quoted):
+    path = scratch.with_suffix(".json")
+    path.write_text(
+        f'{{"note": {json.dumps(text) if is_quoted else "1 " + text}, "optimizer": {{"sgd": {{"lr": 2}}}}}}'
+    )
+    assert_sound(scratch, path)
+    assert not is_quoted or Recipe.load(path).optimizer.lr == 2
+
+
+@more
+@given(made_of(*"019._e-+% ", "ba", "ep", "dur", "tok", "sp", "inf", "999999999", "K"), st.booleans())
+def test_times(scratch, text, is_length):
+    file = {"max_duration": text} if is_length else {"max_duration": 50, "scheduler": {"wsd": {"t_warmup": text}}}
+    assert_sound(scratch, {"optimizer": "sgd", **file})
+    with contextlib.suppress(ConfigError):
+        scheduler = Recipe.load({"optimizer": "sgd", **file}).build(mlp(), None, 10, 4, 16)[1]
+        assert 0 <= scheduler.factor(3) <= 1

@@ -18,7 +18,7 @@ ENTRIES = json.loads((CORPUS / "index.json").read_text())
 
 # A word of each reason in the index, and what our message must then say.
 CAUSES = {
-    "initial_lr": "initial_lr", "apex": "FusedAdam", "interpolation": "learning_rate", "bitsandbytes": "PagedAdamW8bit",
+    "initial_lr": "initial_lr", "apex": "FusedAdam", "interpolation": "learning_rate",
     "bias_correction": "bias_correction", "Lamb": "Lamb", "built in Python": "built in Python", "auto": '"auto"',
 }  # fmt: skip
 
@@ -119,6 +119,10 @@ def test_a_further_trainers_file_loads_or_warns_or_is_refused_for_its_cause(file
 
 @with_status("unsupported")
 def test_names_why_it_cannot_be_honoured(entry):
+    if "bitsandbytes" in entry["unsupported"]:  # its class has an equivalent
+        recipe, notes = load_and_list(CORPUS / entry["file"])
+        assert recipe.kernel.state_dtype == "8bit" and "PagedAdamW8bit" in " ".join(notes)
+        return
     cause = next(cause for word, cause in CAUSES.items() if word in entry["unsupported"])
     with pytest.raises(ConfigError, match=cause):
         Recipe.load(CORPUS / entry["file"])

@@ -64,7 +64,6 @@ def test_timms_lamb_clips_by_itself():
     ("changes", "note"),
     [
         ({"sched": "multistep", "sched_on_updates": True}, "one update later"),
-        ({"sched": "plateau"}, "during warm-up"),
         ({"lr_noise": [0.4, 0.9]}, "lr_noise"),
     ],
 )

@@ -111,7 +111,10 @@ def test_our_sections_add_to_what_the_file_means():
     rules = {"hidden": {"kind": "hidden_matrix", "optimizer": "muon"}}
     source = {**BASE, "optim": "adamw_8bit", "param_groups": {"rules": rules}, "kernel": {"rounding": "kahan"}}
     recipe, _ = load_and_list(source)
-    assert (recipe.param_groups.no_decay, list(recipe.param_groups.rules)) == (["transformers"], ["hidden"])
+    assert (recipe.param_groups.no_decay, list(recipe.param_groups.rules)) == (
+        ["transformers"],
+        ["fp32_embeddings", "hidden"],
+    )
     assert (recipe.kernel.state_dtype, recipe.kernel.rounding) == ("8bit", "kahan")
     assert Recipe.load({**BASE, "param_groups": {"no_decay": "bias"}}).param_groups.no_decay == ["bias"]
 

@@ -374,7 +374,7 @@ def every_way_to_save_resumes_shards(folder):
 
 
 def prodigy_and_schedule_free_see_all_shards(folder):
-    for key, fields in {"prodigy": {"d0": 0.01}, "adamw_schedule_free": {"lr": 0.05}}.items():
+    for key, fields in {"prodigy": {"d0": 1e-4}, "adamw_schedule_free": {"lr": 0.05}}.items():
         plan, alone = Recipe({key: fields}, clip=0.05), network()
         model = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
         (optimizer, _), (reference, _) = plan.build(model), plan.build(alone)
@@ -384,7 +384,7 @@ def prodigy_and_schedule_free_see_all_shards(folder):
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
         fit(model, optimizer, steps=range(4, 8), part=my_part()), fit(alone, reference, steps=range(8))
         torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()))
-        assert optimizer.param_groups[0].get("d", 1) > 0.01
+        assert optimizer.param_groups[0].get("d", 1) > 1e-4
     with optimizer.averaged(model), reference.averaged():
         torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()))
     with pytest.raises(ConfigError, match="ZeroRedundancyOptimizer"):

@@ -40,8 +40,13 @@ CONTRACT = {
                      "weight_decay": 0, "scale_parameter": False},
     "ademamix": {"lr": 1e-3, "betas": [0.9, 0.999, 0.9999], "alpha": 5, "t_alpha": None, "t_beta3": None, "eps": 1e-8,
                  "weight_decay": 0.01},
+    "prodigy": {"lr": 1, "betas": [0.9, 0.999], "beta3": None, "eps": 1e-8, "weight_decay": 0, "decouple": True,
+                "use_bias_correction": False, "safeguard_warmup": False, "d0": 1e-6, "d_coef": 1,
+                "growth_rate": float("inf"), "fsdp_in_use": False, "slice_p": 1},
+    "adamw_schedule_free": {"lr": 0.0025, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0, "warmup_steps": 0,
+                            "r": 0, "weight_lr_power": 2},
 }  # fmt: skip
-ADD_ONS = {"cautious": False, "cautious_decay": False, "ema_decay": None}
+ADD_ONS = {"cautious": False, "cautious_decay": False, "ema_decay": None, "ema_warmup": False}
 
 
 @pytest.mark.parametrize("key", FUSED)
@@ -107,7 +112,7 @@ def test_every_listed_optimizer_trains_a_small_model(key):
     table = nn.Embedding(8, 3, sparse=key == "sparse_adam")
     model = table if key == "sparse_adam" else nn.Sequential(table, nn.Linear(3, 3, bias=key != "muon"))
     own = {"adadelta": {"lr": 1}, "lars": {"lr": 1}, "lbfgs": {"lr": 0.1}, "shampoo": {"lr": 0.2, "epsilon": 0.1}}
-    recipe = Recipe.load({"optimizer": {key: own.get(key, {"lr": 0.02})}})
+    recipe = Recipe.load({"optimizer": {key: own.get(key, {} if key == "prodigy" else {"lr": 0.02})}})
     optimizer, scheduler = recipe.build(model)
 
     def closure():

@@ -57,8 +57,8 @@ def loader(batch_size=8):
 
 def trainer_for(folder, **options):
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    options = {"max_epochs": 8, "log_every_n_steps": 1, **quiet, **options}
-    return lightning.Trainer(accelerator="cpu", logger=Log(), default_root_dir=folder, **options)
+    options = {"max_epochs": 8, "log_every_n_steps": 1, "logger": Log(), **quiet, **options}
+    return lightning.Trainer(accelerator="cpu", default_root_dir=folder, **options)
 
 
 @pytest.mark.parametrize("pieces", [1, 4])

@@ -15,6 +15,7 @@ from optim_hparams.integrations.transformers import RecipeMixin, RecipeTrainer  
 
 DATA = [{"x": x, "labels": y} for x, y in zip(INPUTS, TARGETS)]
 QUIET = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
+WARMUP_SHARE = "warmup_ratio" if transformers.__version__ < "5" else "warmup_steps"
 
 
 class Regression(nn.Module):
@@ -58,7 +59,7 @@ def texts():
     "settings",
     [{},
      {"weight_decay": 0.3, "warmup_steps": 2, "lr_scheduler_type": "cosine", "adam_beta2": 0.9, "max_grad_norm": 0.1},
-     {"max_grad_norm": 0, "gradient_accumulation_steps": 2, "num_train_epochs": 2.5, "warmup_steps": 0.3},
+     {"max_grad_norm": 0, "gradient_accumulation_steps": 2, "num_train_epochs": 2.5, WARMUP_SHARE: 0.3},
      {"optim": "adafactor", "weight_decay": 0.1, "max_steps": 5, "lr_scheduler_type": "constant"}],
     ids=["defaults", "decay", "accumulation", "adafactor"],
 )  # fmt: skip

@@ -6,7 +6,18 @@ import torch
 
 from optim_hparams import ConfigError, Recipe, optim, register_optimizer, registry
 from optim_hparams.rules import Rule, sqrt
-from tests.helpers import FUSED, assert_identical, make, mlp, noise, random_params, set_grads, through_disk, train
+from tests.helpers import (
+    FUSED,
+    assert_identical,
+    make,
+    mlp,
+    noise,
+    pairwise,
+    random_params,
+    set_grads,
+    through_disk,
+    train,
+)
 
 MATRICES = [(5, 3), (4, 6)]
 
@@ -36,9 +47,17 @@ def one_step(cls, warm, backend, **arguments):
     return before, params[0].detach(), params[0].grad
 
 
-@pytest.mark.parametrize("cls", [Released, optim.AdamW, optim.Lion, optim.Muon, optim.Adafactor, optim.AdafactorHF])
-@pytest.mark.parametrize(("cautious", "cautious_decay"), [(True, False), (False, True), (True, True)])
-def test_the_cautious_add_ons_wrap_any_rules_direction(cls, cautious, cautious_decay, backend):
+@pytest.mark.parametrize(
+    ("cls", "switches", "backend"),
+    pairwise(
+        [Released, optim.AdamW, optim.Lion, optim.Muon, optim.Adafactor, optim.AdafactorHF],
+        [(True, False), (False, True), (True, True)],
+        ["torch", "cpu", "triton"],
+    ),
+    indirect=["backend"],
+)
+def test_the_cautious_add_ons_wrap_any_rules_direction(cls, switches, backend):
+    cautious, cautious_decay = switches
     params = random_params([(12, 9)], torch.float64)
     warm = cls(params, lr=0.01, weight_decay=0, backend=backend)
     train(warm, params, 3)
@@ -86,7 +105,7 @@ def test_the_average_of_16_bit_weights_has_more_bits_and_leaves_their_rounding_a
         optimizer = optim.AdamW([weight], ema_decay=ema_decay, rounding="stochastic", state_dtype="8bit")
         runs.append(train(optimizer, [weight], 3))
     assert_identical(*runs)
-    assert optimizer.state[weight]["weight_average"].dtype == torch.bfloat16
+    assert optimizer.state[weight]["weight_average"].dtype == torch.float32
 
 
 @pytest.mark.parametrize(

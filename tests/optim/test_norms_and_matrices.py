@@ -256,3 +256,20 @@ def test_a_bad_edit_of_muons_settings_stops_the_step_before_it_begins(edit):
     with pytest.raises(ValueError, match=next(iter(edit))):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
+
+
+def test_adafactor_hf_takes_the_usual_call_for_t5_and_refuses_a_relative_step():
+    assert optim.AdafactorHF(random_params(), relative_step=False, warmup_init=False).defaults["lr"] == 1e-3
+    with pytest.raises(ConfigError, match="relative_step: not supported"):
+        optim.AdafactorHF(random_params(), relative_step=True)
+    with pytest.raises(ConfigError, match="AdamW always has True"):
+        optim.AdamW(random_params(), decoupled_weight_decay=False)
+
+
+@pytest.mark.parametrize("more", [{}, {"row_beta": 0.9}])
+def test_spectral_unclamped_scales_the_lr_below_1_too(more):
+    moves = []
+    for scaling in ("original", "spectral_unclamped"):
+        weight = torch.zeros(4, 16)
+        moves += train(optim.Muon([weight], adjust_lr_fn=scaling, **more), [weight], 1)
+    torch.testing.assert_close(moves[1], moves[0] * (4 / 16) ** 0.5)

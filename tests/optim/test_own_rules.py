@@ -83,7 +83,7 @@ def test_a_state_may_be_set_to_a_plain_number(state_dtype, backend):
         (lambda p, g, state, c: p - math.exp(g), "math module"),
         (lambda p, g, state, c: p - g.norm(), r"\.norm"),
         (lambda p, g, state, c: p if g > 0 else -p, "`if`"),
-        (lambda p, g, state, c: p - g**0.3, "power"),
+        (lambda p, g, state, c: p - g**0.3, "no power other than"),
         (lambda p, g, state, c: p % 2, "%"),
     ],
 )

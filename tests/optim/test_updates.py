@@ -100,13 +100,13 @@ def test_fully_decoupled_decay_ignores_the_base_lr_and_follows_the_schedule(lr, 
     groups = [{"params": [weight]}, {"params": [held], "lr": 0}]
     with pytest.warns(UserWarning, match="multiplied by 0.99 every step") as caught:
         optimizer = optim.DecoupledAdamW(groups, lr=lr, weight_decay=0.01, backend=backend)
-        for _ in range(100):
+        for _ in range(10):
             optimizer.step()
     assert sum("decoupled" in str(warning.message) for warning in caught) == 1
-    assert weight.item() == pytest.approx(0.36603, abs=1e-5)
+    assert weight.item() == pytest.approx(0.99**10, abs=1e-5)
     optimizer.param_groups[0]["lr"] = lr / 2
     optimizer.step()
-    assert weight.item() == pytest.approx(0.36603 * 0.995, abs=1e-5)
+    assert weight.item() == pytest.approx(0.99**10 * 0.995, abs=1e-5)
     assert held.item() == 1.0
 
 

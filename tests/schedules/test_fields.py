@@ -145,8 +145,8 @@ def test_flags_reach_the_new_fields():
     flags += ["--scheduler.2.only", "hidden", "--scheduler.2.field", "momentum"]
     optimizer, scheduler = Recipe.load(ROOT / "yamls" / "gpt_pretraining.yaml", flags).build(model := mlp(), 100)
     train(optimizer, model.parameters(), 80, scheduler)
-    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([3e-3, 0.02])
-    assert [optimizer.param_groups[1][key] for key in ("momentum", "weight_decay")] == pytest.approx([0.14, 0.2])
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([3e-3, 3e-3, 0.02])
+    assert [optimizer.param_groups[2][key] for key in ("momentum", "weight_decay")] == pytest.approx([0.14, 0.2])
 
 
 def test_a_decay_that_starts_inside_the_warm_up_is_a_warning():

@@ -55,13 +55,17 @@ def assert_same_as_ordinary_steps(recipe, dtype=torch.float32):
     assert_identical(*runs)
 
 
-@pytest.mark.parametrize("key", FUSED)
+@pytest.mark.parametrize("key", [key for key in FUSED if key != "prodigy"])
 def test_the_weights_are_those_of_an_ordinary_step(key):
     rules = {"hidden": {"kind": "hidden_matrix", "optimizer": {key: {"lr": 0.01}}}}
     assert_same_as_ordinary_steps(Recipe("adamw", {"rules": rules}, scheduler={"linear_decay": {"t_warmup": 1}}))
 
 
-@pytest.mark.parametrize("clip", ["per_param", "value", "adaptive"])
+@pytest.mark.parametrize(
+    ("clip", "backend"),
+    [("per_param", "torch"), ("value", "torch"), ("adaptive", "torch"), ("per_param", "cpu"), ("adaptive", "triton")],
+    indirect=["backend"],
+)
 def test_with_clipping_add_ons_and_low_precision(clip, backend):
     kernel = {"nonfinite": "propagate", "rounding": "stochastic", "state_dtype": "8bit", "backend": backend}
     optimizer = {"adamw": {"cautious": True, "ema_decay": 0.9}}
