@@ -41,6 +41,11 @@ def table(page, heading=""):
     return [[cell.strip().replace("`", "") for cell in line.strip("|").split("|")] for line in lines]
 
 
+def items(page, heading=""):
+    """What each item of a section's lists begins with in backticks, up to its colon."""
+    return [own.replace("`", "") for own in re.findall(r"^- (`.*?`):", sections(page)[heading], re.MULTILINE)]
+
+
 class Reader:
     """Runs blocks in the working directory.
 

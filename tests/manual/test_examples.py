@@ -87,7 +87,7 @@ def assert_trained_as_by_torch_alone(model, names):
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
-@pytest.mark.parametrize("heading", list(TRAINERS)[1:])
+@pytest.mark.parametrize("heading", [heading for heading, text in TRAINERS.items() if heading and "model = " in text])
 def test_each_trainer_ends_on_torchs_weights(heading, reader):
     reader.follow(TRAINERS[""] + TRAINERS[heading])
     assert_trained_as_by_torch_alone(reader.names["model"], reader.names)

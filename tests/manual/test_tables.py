@@ -15,7 +15,7 @@ from optim_hparams.hparams.groups import RuleHparams
 from optim_hparams.optim.clip import CLIP_TYPES
 from optim_hparams.optim.options import ADD_ONS, CHOICES
 from tests.helpers import FUSED, ROOT
-from tests.manual.pages import PAGES, sections, table, text_of
+from tests.manual.pages import PAGES, items, sections, table, text_of
 from tests.test_layout import MAY_IMPORT, PACKAGE
 
 
@@ -53,7 +53,7 @@ def test_add_ons():
 
 
 def test_muons_own_fields():
-    listed = {name for row in table("optimizers", "Muon") for name in row[0].split(", ")}
+    listed = set(re.findall(r"\w+", " ".join(items("optimizers", "Muon"))))
     assert listed == set(names(registry["muon"])) - set(names(registry["sgd"]))
 
 
@@ -77,7 +77,7 @@ def test_other_optimizers():
     rows = table("optimizers", "Other libraries' optimizers")
     listed = {key: source for source, keys in rows for key in keys.split(", ")}
     assert listed == {key: registry._sources[key] for key in registry if key not in FUSED}
-    assert all(f"| `{key}` | Not offered" in text_of("optimizers") for key in other_libraries.LEFT_OUT)
+    assert all(f"`{key}` is not offered" in " ".join(text_of("optimizers").split()) for key in other_libraries.LEFT_OUT)
 
 
 def test_schedules():
@@ -103,8 +103,9 @@ def test_schedules():
         ("moving", "", DIALECTS),
     ],
 )
-def test_a_table_lists_every_choice(page, heading, expected):
-    assert {cell.split()[0] for row in table(page, heading) for cell in row[0].split(", ")} == set(expected)
+def test_a_table_or_a_list_has_every_choice(page, heading, expected):
+    named = [row[0] for row in table(page, heading)] if "|---|" in sections(page)[heading] else items(page, heading)
+    assert {name.split()[0] for own in named for name in own.split(", ")} == set(expected)
 
 
 def test_other_projects_signatures():
@@ -114,7 +115,7 @@ def test_other_projects_signatures():
         shown = (a.name + ("" if a.default is a.empty else f"={a.default}") for a in arguments.parameters.values())
         return f"{name}({', '.join(shown).removeprefix('self, ')})"
 
-    assert {row[0] for row in table("moving", "Other projects' functions")} == set(map(signature, compat.__all__))
+    assert set(items("moving", "Other projects' functions")) == set(map(signature, compat.__all__))
 
 
 def test_the_readme_links_every_page():
