@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
     registry = optimizer_registry
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AdEMAMixHparams",

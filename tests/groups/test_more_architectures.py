@@ -84,13 +84,14 @@ WITH_TIMM = """
 import json, sys
 from unittest import mock
 
-for part in ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".models", ".models.feature_extraction"):
+for part in ",.datasets,.ops,.ops.misc,.transforms,.transforms.functional,.models,.models.feature_extraction".split(","):
     sys.modules["torchvision" + part] = mock.MagicMock(FrozenBatchNorm2d=type("Unused", (), {}))
 import timm
 from optim_hparams import Recipe
 
 plans = [Recipe.load("yamls/muon.yaml").plan(timm.create_model(name)) for name in sys.argv[1:]]
-print(json.dumps([{n: "muon" if p.optimizer == "muon" else "decays" if p.weight_decay else "stays" for n, p in own.items()} for own in plans]))
+fate = lambda p: "muon" if p.optimizer == "muon" else "decays" if p.weight_decay else "stays"
+print(json.dumps([{name: fate(p) for name, p in plan.items()} for plan in plans]))
 """
 
 

@@ -42,13 +42,11 @@ def test_closures_and_hooks():
     norms = []
     optimizer.register_step_post_hook(lambda optimizer, args, kwargs: norms.append(optimizer.grad_norm))
 
-
     def closure():
         optimizer.zero_grad()
         loss = mse_loss(model(INPUTS), TARGETS)
         loss.backward()
         return loss
-
 
     for _ in range(8):
         optimizer.step(closure)
@@ -62,13 +60,11 @@ def test_torch_compile_and_a_tensor_lr():
     optimizer = optim.AdamW(model.parameters(), lr=torch.tensor(0.05), clip=0.5)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
 
-
     @torch.compile(backend="aot_eager")  # any backend; this one needs no C++ compiler
     def train_step():
         optimizer.zero_grad()
         mse_loss(model(INPUTS), TARGETS).backward()
         optimizer.step()
-
 
     for _ in range(8):
         train_step()
