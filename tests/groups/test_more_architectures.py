@@ -84,8 +84,9 @@ WITH_TIMM = """
 import json, sys
 from unittest import mock
 
-for part in ",.datasets,.ops,.ops.misc,.transforms,.transforms.functional,.models,.models.feature_extraction".split(","):
-    sys.modules["torchvision" + part] = mock.MagicMock(FrozenBatchNorm2d=type("Unused", (), {}))
+parts = "datasets ops ops.misc transforms transforms.functional models models.feature_extraction"
+for name in ("torchvision", *("torchvision." + part for part in parts.split())):
+    sys.modules[name] = mock.MagicMock(FrozenBatchNorm2d=type("Unused", (), {}))
 import timm
 from optim_hparams import Recipe
 
