@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,10 +41,11 @@ _OURS = ("decay_lr", "rounding_seed", "decay_style", "skipped_steps")
 
 
 class FusedRestorer(Restorer):
-    """`check` gives a group's settings as the step reads them, or raises."""
+    """`check` gives a group's settings as the step reads them, or raises. All groups agree on `shared`."""
 
-    def __init__(self, optimizer: Any, method: Method, check: Callable[[Group], Group]) -> None:
+    def __init__(self, optimizer: Any, method: Method, check: Callable[[Group], Group], shared: Sequence[str]) -> None:
         super().__init__(optimizer)
+        self._shared = shared
         self._method, self._name, self._check = method, method.owner, check
         self._style_of: Callable[[Group], str] = optimizer.decay_style_of
         self._once_there_is_room: list[tuple[Tensor, str, Callable[[Pinned], Group]]] = []
@@ -67,7 +68,7 @@ class FusedRestorer(Restorer):
             if not isinstance(value, int | float) or not math.isfinite(value):
                 raise ValueError(f"the checkpoint's `{name}` is {brief(value)}, and {self._name} needs a number")
         with under("the checkpoint"):
-            self._check({**current, **saved})
+            self._check({**current, **saved, **progress})
         theirs, ours = saved.pop("decay_style", None), self._style_of({**current, **saved})
         if theirs not in (None, ours) and request.hparams != "config":
             raise ValueError(
@@ -185,6 +186,8 @@ class FusedRestorer(Restorer):
                         staged.state[param].pop(key, None)
                     staged.state[param].update(new)
 
+        self._keep_settings_that_shapes_need(staged)
+        self._share_among_groups(staged)
         convert_all(self._to_pin, Pinned(self._pinned_sizes))
         hand_over = super().prepare(staged, checkpoint)
 
@@ -194,6 +197,25 @@ class FusedRestorer(Restorer):
             convert_all(self._once_there_is_room, Pinned())
 
         return commit
+
+    def _keep_settings_that_shapes_need(self, staged: Staged) -> None:
+        """A saved setting may not suit a tensor that has grown, as with Muon's `split`."""
+
+        def suits(group: Group) -> bool:
+            return not any(self._method.shape_problem(group, param.shape) for param in group["params"])
+
+        for group, new in zip(self.optimizer.param_groups, staged.groups):
+            if not suits(group | new):
+                for key in [key for key in new if not suits(group | {key: new[key]})]:
+                    del new[key]
+
+    def _share_among_groups(self, staged: Staged) -> None:
+        """What the optimizer has once also goes to the groups that the checkpoint has nothing for."""
+        once = self._method.rule.once
+        pairs = zip(self.optimizer.param_groups, staged.groups)
+        if restored := next((group | new for group, new in pairs if once.keys() & new.keys()), None):
+            for new in staged.groups:
+                new.update({key: restored[key] for key in (*once, *self._shared)})
 
 
 def _check_saved(name: str, held: Mapping[str, Any], param: Tensor, shape: tuple[int, ...]) -> None:

@@ -87,7 +87,7 @@ class _Reader:
                     by_source.setdefault(entry.group, []).append((param, entry))
             sources = [self._stage_states(restorer, group, entries, staged) for entries in by_source.values()]
             settings = [source.group for source in sources if source is not None]
-            new = _merge(group, settings, self._request) if settings else _at_the_same_point(group, self._saved_groups)
+            new = _merge(group, settings, self._request) if settings else _unsaved_group(group, self._saved_groups)
             progress = next((source.progress for source in sources if source is not None), {})
             staged.groups.append({**new, **progress, "skipped_steps": skipped_steps(self._saved_groups)})
         return staged
@@ -147,6 +147,13 @@ def _take_names(groups: Sequence[Group], saved_groups: Sequence[Group]) -> None:
         names = iter(saved_names)
         for group in groups:
             group["param_names"] = [next(names) for _ in group["params"]]
+
+
+def _unsaved_group(current: Group, saved_groups: Sequence[Group]) -> Group:
+    """For an empty or new group. A scheduler that is built after the load needs `initial_lr` in every group."""
+    if "initial_lr" not in current and any("initial_lr" in saved for saved in saved_groups):
+        return {"initial_lr": copy.deepcopy(current["lr"])}
+    return _at_the_same_point(current, saved_groups)
 
 
 def _at_the_same_point(current: Group, saved_groups: Sequence[Group]) -> Group:

@@ -50,7 +50,7 @@ def averaged_weights(
     finally:
         with torch.no_grad():
             reshard(model)
-            for param, weight in live:
+            for param, weight in reversed(live):  # of two that share memory, the first saved the live values
                 param.copy_(weight)
 
 

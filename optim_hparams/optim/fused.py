@@ -114,6 +114,8 @@ class FusedOptimizer(ClippingOptimizer):
         defaults = self._normalised({**defaults, **{name: given[name] for name in in_groups}})
         # Skip the version of torch.optim.AdamW and its like, whose checks and keys vary with torch's release.
         Optimizer.__init__(self, params, defaults)
+        for group in self.param_groups:
+            self._check_agreement(self.param_groups[0], group)
         self._start(given["clip"], given["nonfinite"], given["max_skips"])
         warms_up = [group for group in self.param_groups if "ema_warmup" in self._add_ons and group["ema_warmup"]]
         if warms_up and all(group["ema_decay"] is None for group in warms_up):
@@ -143,7 +145,7 @@ class FusedOptimizer(ClippingOptimizer):
     def state_dtype(self) -> str:
         return self._options["state_dtype"]
 
-    @property
+    @functools.cached_property  # unlike a property, it lets a subclass keep an attribute of this name
     def offload(self) -> bool:
         return self._options["offload"]
 
@@ -259,10 +261,13 @@ class FusedOptimizer(ClippingOptimizer):
     def _share_first_groups_numbers(self, settings: Sequence[dict[str, Any]]) -> None:
         for own in settings[1:]:
             own.update({name: settings[0][name] for name in self.rule.once})
-            for key in self._same_in_all_groups:
-                if own[key] != settings[0][key]:
-                    found = f"{brief(settings[0][key])} and {brief(own[key])}"
-                    raise ConfigError(f"{type(self).__name__} has one for all its groups, but they have {found}", [key])
+            self._check_agreement(settings[0], own)
+
+    def _check_agreement(self, first: Mapping[str, Any], other: Mapping[str, Any]) -> None:
+        for key in self._same_in_all_groups:
+            if other[key] != first[key]:
+                found = f"{brief(first[key])} and {brief(other[key])}"
+                raise ConfigError(f"{type(self).__name__} has one for all its groups, but they have {found}", [key])
 
     def _warm_up_averages(self, settings: Sequence[dict[str, Any]]) -> None:
         """By the count of the parameter that has stepped most, so that all averages span the same steps."""
@@ -283,7 +288,7 @@ class FusedOptimizer(ClippingOptimizer):
 
     def _restorers(self) -> list[Restorer]:
         self._groups()
-        return [FusedRestorer(self, self._method(), self._checked_settings)]
+        return [FusedRestorer(self, self._method(), self._checked_settings, self._same_in_all_groups)]
 
     def _checkpoint(self) -> dict[str, Any]:
         for group in self._groups():

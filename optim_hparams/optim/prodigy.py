@@ -99,7 +99,7 @@ class Prodigy(FusedOptimizer):
     )
     _ranges = {  # noqa: RUF012
         "eps": POSITIVE, "beta3": BELOW_ONE._replace(optional=True), "d0": POSITIVE, "d_coef": NOT_NEGATIVE,
-        "growth_rate": Range(1.0, math.inf),
+        "growth_rate": Range(1.0, math.inf), "d": POSITIVE, "d_max": POSITIVE, "k": NOT_NEGATIVE,
     }  # fmt: skip
     _same_in_all_groups = ("betas", "beta3", "d0", "d_coef", "growth_rate")
 

@@ -11,12 +11,14 @@ evaluation, and either follows from the other and `z`.
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .._errors import ConfigError
 from .._numbers import BELOW_ONE, BETWEEN_0_AND_1, FINITE, NOT_NEGATIVE
 from ..rules import Rule, State, Value, sqrt
 from ..rules.rule import Coefficients, Group
@@ -77,7 +79,7 @@ class AdamWScheduleFree(FusedOptimizer):
     decay_style = "scaled"
     _ranges = {  # noqa: RUF012
         "betas": [BETWEEN_0_AND_1, BELOW_ONE], "warmup_steps": NOT_NEGATIVE, "r": FINITE,
-        "weight_lr_power": NOT_NEGATIVE,
+        "weight_lr_power": NOT_NEGATIVE, "k": NOT_NEGATIVE, "weight_sum": NOT_NEGATIVE,
     }  # fmt: skip
 
     def __init__(
@@ -94,6 +96,12 @@ class AdamWScheduleFree(FusedOptimizer):
     ) -> None:
         adam = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "warmup_steps": warmup_steps}
         super().__init__(params, {**adam, "r": r, "weight_lr_power": weight_lr_power}, **options)
+
+    @classmethod
+    def _read(cls, group: Mapping[str, Any], add_ons: Sequence[str]) -> dict[str, Any]:
+        if group.get("cautious"):
+            raise ConfigError("it would have no effect: without momentum, each step follows its gradient", ["cautious"])
+        return super()._read(group, add_ons)
 
     def train(self) -> None:
         """Put the weights that are trained into the parameters. A new optimizer is in this mode."""

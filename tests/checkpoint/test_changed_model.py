@@ -102,3 +102,25 @@ def test_groups_without_parameters_do_not_stand_in_the_way(saved_sizes, sizes):
     optimizer = optim.AdamW(grouped(list(ours), sizes))
     optimizer.load_state_dict(source.state_dict())
     assert_identical(snapshot(optimizer)[1], snapshot(source)[1])
+
+
+def test_a_grown_matrix_keeps_the_split_that_fits_it():
+    def stepped(rows):
+        weight = torch.zeros(3 * rows, 4)
+        weight.grad = torch.ones_like(weight)
+        optimizer = optim.Muon([("qkv", weight)], split=[rows] * 3)
+        optimizer.step()
+        return optimizer
+
+    grown = stepped(6)
+    with pytest.warns(UserWarning, match="will start fresh"):
+        grown.load_state_dict(stepped(4).state_dict(), strict=False)
+    grown.step()
+    assert list(grown.param_groups[0]["split"]) == [6, 6, 6]
+
+
+def test_a_scheduler_can_be_built_after_a_load_with_an_empty_group():
+    saved, resumed = (optim.SGD([{"params": []}, {"params": [torch.zeros(1)]}], lr=0.1) for _ in range(2))
+    torch.optim.lr_scheduler.StepLR(saved, 10)
+    resumed.load_state_dict(saved.state_dict())
+    assert torch.optim.lr_scheduler.StepLR(resumed, 10, last_epoch=0).get_last_lr() == [0.1, 0.1]

@@ -198,3 +198,15 @@ def test_a_rule_may_use_the_name_of_a_state_that_is_not_in_use(name, options):
     if options:
         own_optimizer(name, weight).step()
         assert weight.tolist() == [-2, -2]
+
+
+def test_averaged_restores_parameters_that_share_memory():
+    weight = torch.zeros(2)
+    alias = weight.view(2)
+    weight.grad, alias.grad = torch.ones(2), torch.ones(2)
+    optimizer = optim.SGD([weight, alias], lr=1, ema_decay=0.5, backend="torch")
+    optimizer.step()
+    live = weight.clone()
+    with optimizer.averaged():
+        assert not torch.equal(weight, live)
+    assert torch.equal(weight, live)

@@ -180,3 +180,34 @@ def test_a_registration_takes_over_a_key_that_is_new_but_only_once(scratch_regis
     for taken in ("prodigy", "adamw"):
         with pytest.raises(ValueError, match="already taken"):
             register_optimizer(taken, theirs)
+
+
+@pytest.mark.parametrize("new_shapes", [[], [(4,)]])
+@pytest.mark.filterwarnings("ignore:the checkpoint has no state")
+def test_prodigy_keeps_its_estimate_when_the_first_group_was_not_saved(new_shapes):
+    params, new = random_params(SHAPES), random_params(new_shapes)
+    named = [(str(number), param) for number, param in enumerate(params)]
+    saved = optim.Prodigy(named, betas=(0.8, 0.9))
+    descend(saved, params, 20)
+    resumed = optim.Prodigy([{"params": [("new", param) for param in new]}, {"params": named}])
+    resumed.load_state_dict(saved.state_dict())
+    descend(resumed, params, range(20, 21))
+    for group in resumed.param_groups:
+        assert (group["k"], group["betas"]) == (21, (0.8, 0.9))
+        assert group["d"] >= saved.param_groups[0]["d"] > 1e-4
+
+
+@pytest.mark.parametrize(("cls", "key", "value"), [(optim.Prodigy, "d", 0.0), (optim.AdamWScheduleFree, "k", -1)])
+def test_progress_that_no_run_can_reach_is_not_loaded(cls, key, value):
+    params = random_params(SHAPES)
+    optimizer = cls(params)
+    descend(optimizer, params, 2)
+    before = copy.deepcopy(optimizer.state_dict())
+    with pytest.raises(ValueError, match=f"{key}: "):
+        optimizer.load_state_dict({**before, "param_groups": [{**before["param_groups"][0], key: value}]})
+    assert optimizer.state_dict()["param_groups"] == before["param_groups"]
+
+
+def test_schedule_free_refuses_caution_that_would_do_nothing():
+    with pytest.raises(ConfigError, match="cautious: it would have no effect"):
+        optim.AdamWScheduleFree(random_params(SHAPES), cautious=True)
