@@ -47,7 +47,7 @@ def load_checkpoint(
             request.hparams = choose("source of hyperparameters", request.hparams, ("checkpoint", "config"))
     saved_groups = saved_groups_of(checkpoint)
     match = match_params(groups, saved_groups, request.rename)
-    reader = _Reader(checkpoint["state"], saved_groups, groups, match, request)
+    reader = _Reader(checkpoint, saved_groups, groups, match, request)
     commits = [restorer.prepare(reader.stage(restorer), checkpoint) for restorer in restorers]
 
     for note in dict.fromkeys([*reader.leftovers(), *request.notes]):  # first, since a warning may be set to raise
@@ -65,13 +65,17 @@ class _Reader:
 
     def __init__(
         self,
-        states: Mapping[Any, Any],
+        checkpoint: Mapping[str, Any],
         saved_groups: list[Group],
         groups: Sequence[Group],
         match: Match,
         request: Request,
     ) -> None:
+        states = checkpoint["state"]
         self._states, self._saved_groups, self._groups = states, saved_groups, groups
+        # Release 0.2.0, which had no ema_warmup, gave Muon some tensors that the same recipe now keeps from it.
+        is_older = not any("ema_warmup" in group for group in checkpoint["param_groups"])
+        self._may_leave_muon = is_older and any(group.get("rule") == "muon" for group in groups)
         self._match, self._request = match, request
         self._found = dict(zip((id(param) for group in groups for param in group["params"]), match.found))
         self._misfits: dict[str, list[str]] = {}  # each reason, with the parameters that start afresh for it
@@ -101,7 +105,8 @@ class _Reader:
         try:
             source = restorer.read_group(saved_group, sample, group, self._request)
         except Misfit as misfit:
-            self._start_afresh([param for param, _ in entries], misfit, "")
+            has_left_muon = self._may_leave_muon and saved_group.get("rule") == "muon"
+            self._start_afresh([param for param, _ in entries], misfit, "", is_expected=has_left_muon)
             return None
         for (param, _), saved in zip(entries, states):
             try:
@@ -122,8 +127,8 @@ class _Reader:
     def _cannot_load(self, param: Tensor) -> str:
         return f"cannot load the state of {describe_param(self._groups, param)}: "
 
-    def _start_afresh(self, params: Sequence[Tensor], misfit: Misfit, context: str) -> None:
-        if self._request.strict:
+    def _start_afresh(self, params: Sequence[Tensor], misfit: Misfit, context: str, is_expected: bool = False) -> None:
+        if self._request.strict and not is_expected:
             raise ValueError(f"{context}{misfit}. {_STRICT_ADVICE}") from None
         self._misfits.setdefault(str(misfit), []).extend(describe_param(self._groups, param) for param in params)
 

@@ -11,7 +11,8 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import fold
@@ -75,6 +76,7 @@ def _take_over(parser: argparse.ArgumentParser, file_flags: list[str], lookup: L
         if name is not None and {"-h", "--help"} & set(words):
             _describe_fields(parser, name, fields)
         overrides, rest = _take_overrides(words, fields, of_file, parser._option_string_actions)
+        _warn_of_shadowed(rest, of_file, parser._option_string_actions, overrides)
         namespace, extras = parse(rest, namespace)
         namespace.recipe_overrides = overrides
         namespace._recipe_flags = [f"--{key}" for key in (*fields, *SECTIONS)]  # to suggest, for a misspelt one
@@ -105,6 +107,16 @@ def _describe_fields(parser: argparse.ArgumentParser, optimizer: str, fields: Ma
             group.add_argument(
                 f"--{name}", default=argparse.SUPPRESS, help=f"{text} ({note})".replace("%", "%%"), **style
             )
+
+
+def _warn_of_shadowed(words: list[str], of_file: set[str], declared: Container[str], overrides: list[str]) -> None:
+    """The program's `--width` does not reach the file's `${width}`."""
+    overridden = {fold(word.partition("=")[0]) for word in overrides}
+    for flag in (word.partition("=")[0] for word in words):
+        if flag in declared and fold(flag) in of_file - overridden:
+            name = flag.lstrip("-")
+            message = f"{flag} is the program's own flag, so the recipe keeps the file's {name}. Pass {name}=VALUE too"
+            warnings.warn(message, stacklevel=4)
 
 
 def _take_overrides(

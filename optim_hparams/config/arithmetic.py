@@ -52,7 +52,8 @@ def compute(text: str, value_of: Callable[[str], float]) -> int | float:
         raise ExpressionError("divides by zero") from None
     except OverflowError:
         raise ExpressionError("is too large") from None
-    return int(result) if result.is_integer() and abs(result) <= 2**53 else result
+    is_whole = math.isclose(result, round(result), rel_tol=4e-16)  # 0.07 * 100 is one bit above 7
+    return round(result) if is_whole and abs(result) <= 2**53 else result
 
 
 def _value(node: ast.expr, value_of: Callable[[str], float]) -> float:

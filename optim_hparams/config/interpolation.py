@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -35,8 +36,10 @@ class _NoSuchKeyError(_UnresolvedError):
 
 
 class Resolver:
-    def __init__(self, root: Node) -> None:
-        self._root = root
+    """With `only_follows`, the values are not wanted, so arithmetic goes on past a key that is left open."""
+
+    def __init__(self, root: Node, only_follows: bool = False) -> None:
+        self._root, self._only_follows = root, only_follows
         self._copied = 0
         self._spellings: dict[int, tuple[Node, dict[str, str]]] = {}
         self.followed: set[Path] = set()  # the keys that references have led to
@@ -99,13 +102,16 @@ class Resolver:
                 f"the interpolation ${{{name}}} goes round in a cycle, or through over {MAX_DEPTH} keys"
             )
         try:
-            return self._look_up(name, path, following)
+            return self._look_up(name, path, following, keeps_hyphens=is_arithmetic(name))
         except _NoSuchKeyError:
             if not is_arithmetic(name):
                 raise
         try:
             return Node(compute(name, lambda key: self._number(key, path, following)))
         except ExpressionError as error:
+            if not name.startswith("-"):  # `${weight-decay}` is no subtraction, and means `weight_decay`
+                with suppress(_NoSuchKeyError):
+                    return self._look_up(name, path, following)
             raise _UnresolvedError(f"the expression {brief(f'${{{name}}}')} {error}") from None
 
     def _number(self, key: str, path: Path, following: tuple[Path, ...]) -> float:
@@ -113,6 +119,8 @@ class Resolver:
             node = self._look_up(key, path, following)
         except _NoSuchKeyError:
             raise ExpressionError(f"reads {key}, which is not a key in this file") from None
+        if node.problem and self._only_follows:
+            return 1.0
         if node.problem:
             raise _UnresolvedError(node.problem)
         try:
@@ -120,7 +128,7 @@ class Resolver:
         except ConfigError as error:
             raise ExpressionError(f"reads {key}: {error.problem}") from None
 
-    def _look_up(self, name: str, path: Path, following: tuple[Path, ...]) -> Node:
+    def _look_up(self, name: str, path: Path, following: tuple[Path, ...], keeps_hyphens: bool = False) -> Node:
         dots = len(name) - len(name.lstrip("."))
         target: Path = (*(path[:-dots] if dots else ()), *re.findall(r"[^.\[\]]+", name))
         if not dots and target and path[:1] == ("parameters",) and self._key_for(self._root, target[0]) is None:
@@ -133,7 +141,9 @@ class Resolver:
                 return node
             if isinstance(node.value, list) and re.fullmatch(r"[0-9]{1,9}", str(key)) and int(key) < len(node.value):
                 node = node.value[int(key)]
-            elif (spelt := self._key_for(node, key)) is not None:
+            elif (spelt := self._key_for(node, key)) is not None and not (
+                keeps_hyphens and spelt.count("-") != str(key).count("-")
+            ):
                 node = node.children[spelt]
             else:
                 raise _NoSuchKeyError(f"the interpolation ${{{name}}} names a key that is not in this file")

@@ -23,7 +23,7 @@ def folded(keys: Iterable[object]) -> Path:
 
 def variables_of(root: Node) -> set[Path]:
     """The keys outside our sections that a reference reads."""
-    resolver = Resolver(root)
+    resolver = Resolver(root, only_follows=True)
     with suppress(ConfigError):  # a limit, which is reported if the recipe itself reaches it
         resolver.resolve(root, ())
     return {folded(path) for path in resolver.followed if path and not section_of(str(path[0]))}

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from .._errors import ConfigError, brief
 from .inventory import Entry, Inventory, class_names
@@ -56,35 +59,48 @@ def _by_type(entries: Sequence[Entry], types: Sequence[str]) -> set[Entry]:
     return {entry for entry in entries for alias in entry.aliases if type(alias.owner) in classes}
 
 
+def _by_kind(kinds: Mapping[Entry, set[str]], wanted: Sequence[str]) -> set[Entry]:
+    if found := {entry for entry, own in kinds.items() if own.intersection(wanted)}:
+        return found
+    raise ConfigError(f"the model has no parameter of the kind {' or '.join(wanted)}", ["kind"])
+
+
+def _by_ndim(entries: Sequence[Entry], ndims: Sequence[int]) -> set[Entry]:
+    if found := {entry for entry in entries if entry.param.ndim in ndims}:
+        return found
+    raise _nothing_matches("ndim", list(ndims), (str(entry.param.ndim) for entry in entries))
+
+
 def select(inventory: Inventory, rule: RuleSpec) -> set[Entry]:
-    if rule.optional:
-        try:
-            return select(inventory, replace(rule, optional=None))
-        except ConfigError:
-            return set()
     if rule.first_name_only:
         whole = {Entry(entry.param, entry.aliases[:1]): entry for entry in inventory.entries}
         found = select(Inventory(list(whole), inventory.modules), replace(rule, first_name_only=None))
         return {whole[entry] for entry in found}
     entries, selections = inventory.entries, []
+
+    def matching(find: Callable[[Sequence[Any]], set[Entry]], patterns: Sequence[Any]) -> set[Entry]:
+        """`find` refuses a pattern that matches nothing, which an optional rule passes over."""
+        if not rule.optional:
+            return find(patterns)
+        found: set[Entry] = set()
+        for pattern in patterns:
+            with suppress(ConfigError):
+                found |= find([pattern])
+        return found
+
     if rule.kind:
-        kinds = kinds_of(inventory)
-        selections.append({entry for entry in entries if kinds[entry].intersection(rule.kind)})
-        if not selections[-1]:
-            raise ConfigError(f"the model has no parameter of the kind {' or '.join(rule.kind)}", ["kind"])
+        selections.append(matching(partial(_by_kind, kinds_of(inventory)), rule.kind))
     if rule.exclude:
-        selections.append(set(entries) - by_glob(entries, rule.exclude, "exclude"))
+        selections.append(set(entries) - matching(lambda globs: by_glob(entries, globs, "exclude"), rule.exclude))
     if rule.match:
-        selections.append(by_glob(entries, rule.match))
+        selections.append(matching(partial(by_glob, entries), rule.match))
     if rule.regex is not None:
-        selections.append(_by_regex(entries, rule.regex))
+        selections.append(matching(lambda only: _by_regex(entries, only[0]), [rule.regex]))
     if rule.type:
-        selections.append(_by_type(entries, rule.type))
+        selections.append(matching(partial(_by_type, entries), rule.type))
     if rule.ndim:
-        selections.append({entry for entry in entries if entry.param.ndim in rule.ndim})
-        if not selections[-1]:
-            raise _nothing_matches("ndim", list(rule.ndim), (str(entry.param.ndim) for entry in entries))
+        selections.append(matching(partial(_by_ndim, entries), rule.ndim))
     selected = set.intersection(*selections)
-    if not selected:
+    if not selected and not rule.optional:
         raise ConfigError("each of its selectors matches some parameter, but no parameter matches them all")
     return selected

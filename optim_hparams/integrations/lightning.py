@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning
@@ -81,6 +81,20 @@ def _sizes(trainer: lightning.Trainer, tokens_per_sample: int | None) -> dict[st
     }
 
 
+class _Hook:
+    """A module's hook that does nothing in a copy or a pickle of the module."""
+
+    def __init__(self, call: Callable[[], None] | None = None) -> None:
+        self._call = call
+
+    def __call__(self, *args: Any) -> None:
+        if self._call is not None:
+            self._call()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
 class _Companion(lightning.Callback):
     """Logs the main lr and the gradient norm, feeds a plateau schedule, and sets a schedule-free optimizer's mode."""
 
@@ -107,7 +121,7 @@ class _Companion(lightning.Callback):
             message = "max_steps counts the steps of all optimizers together, so this schedule would not reach its end"
             warnings.warn(f"{message}. Give `configure_optimizers` its own total_steps", stacklevel=2)
         if hasattr(self._optimizer, "eval"):  # callbacks are not told of every way of saving
-            self._saving_hook = pl_module.register_state_dict_pre_hook(lambda *args: self._show_average())
+            self._saving_hook = pl_module.register_state_dict_pre_hook(_Hook(self._show_average))
 
     @property
     def _follows_estimate(self) -> bool:
@@ -162,6 +176,8 @@ class _Companion(lightning.Callback):
         self._show_average()
         if self._saving_hook is not None:
             self._saving_hook.remove()
+        # A later fit may have another optimizer. The list is a new one, since Lightning is going through the old.
+        trainer.callbacks = [own for own in trainer.callbacks if own is not self]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)

@@ -62,6 +62,7 @@ class ClippingOptimizer(Optimizer):
     """
 
     _max_skips: int | None = None
+    _trainers_clip: Clip | None = None  # what a trainer last gave it, so that the next one can tell
     _reports_norm = False  # whether to measure `grad_norm` even where nothing else needs it
     _whose_hparams: str | None = None  # what `load_state_dict` takes for `hparams` if it is not told
     _hparams_keyword: str | None = "hparams"  # the argument by which the user can choose that, if there is one

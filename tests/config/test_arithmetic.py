@@ -142,3 +142,28 @@ def test_the_shipped_recipes_scale():
     assert [plan[name].lr for name in ("hidden.weight", "head.weight", "head.bias")] == pytest.approx(
         [0.04, 1.5e-3, 6e-3]
     )
+
+
+def test_a_minus_subtracts_unless_it_can_only_be_a_hyphen():
+    assert lr_of("10 ** m", m="${-b}") == 0.1
+    assert lr_of("peak-floor", peak=3, floor=1, peak_floor=9) == 2
+    assert lr_of("peak-lr", peak_lr=9) == 9
+
+
+def test_keys_that_are_left_open_can_all_be_given():
+    assert lr_of("v / w", ["w=4", "v=2"], v="???", w="???") == 0.5
+
+
+def test_a_share_of_a_count_is_a_whole_number():
+    recipe = Recipe.load({"n": 100, "optimizer": "sgd", "scheduler": {"linear_decay": {"t_warmup": "${0.07 * n}"}}})
+    assert recipe.build(nn.Linear(1, 1), total_steps=100)[1].factor(7) == 1
+
+
+def test_a_programs_own_flag_does_not_pass_for_the_files_key(write):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--width")
+    Recipe.add_arguments(parser)
+    words = ["-f", str(write("width: 256\noptimizer: {sgd: {lr: '${256 / width}'}}")), "--width", "1024"]
+    with pytest.warns(UserWarning, match="--width is the program's own flag"):
+        parser.parse_args(words)
+    assert Recipe.from_args(parser.parse_args([*words, "width=1024"])).optimizer.lr == 0.25

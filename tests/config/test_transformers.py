@@ -139,3 +139,9 @@ def test_what_we_lack_is_named():
         "use_galore",
         "loraplus_lr_ratio",
     ]
+
+
+def test_rules_in_a_list_are_refused_beside_the_one_for_embeddings():
+    settings = {"optim": "adamw_bnb_8bit", "learning_rate": 1e-4, "param_groups": {"rules": [{"match": "*"}]}}
+    with pytest.raises(ConfigError, match="rules are named"):
+        Recipe.load(settings)

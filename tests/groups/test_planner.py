@@ -238,3 +238,10 @@ def test_the_table_folds_blocks_and_prints_names_as_typed():
     rows = {line.split()[0]: " ".join(line.split()[1:]) for line in table.splitlines()}
     assert rows["blocks.[0-2].0.weight"] == "3 48 0.125 to 0.5 0.0001 layer_decay: block 0-2"
     assert rows["head.weight"] == "1 8 frozen layer_decay: head, rule [bold]x[/] :smile:"
+
+
+def test_an_optional_rule_still_applies_to_what_it_matches():
+    rules = {"a": {"match": ["bias", "absent.*"], "exclude": "gone", "type": ["Linear", "Conv2d"], "optional": True}}
+    rules = {"a": {**rules["a"], "lr_mult": 10}, "b": {"match": "absent", "optional": True, "lr_mult": 3}}
+    plan = Recipe.load({"optimizer": {"sgd": {"lr": 1}}, "param_groups": {"rules": rules}}).plan(nn.Linear(1, 1))
+    assert (plan["weight"].lr, plan["bias"].lr) == (1, 10)

@@ -72,7 +72,9 @@ def _joined(read: Any, own: Node, name: str, dialect: str) -> Node:
     given = {key: value for key, value in read.items() if value} if isinstance(read, dict) else None
     if given and "rules" in given and (added := own.find("rules")) is not None and not added.problem:
         key = own.key_for("rules")  # the file's own come last, so that they win
-        own = own.holding({**own.children, key: {**given.pop("rules"), **added.children}})
+        theirs = given.pop("rules")
+        if isinstance(added.value, dict):  # anything else stays as it is, to be refused
+            own = own.holding({**own.children, key: {**theirs, **added.children}})
     if given is None or own.problem or not isinstance(own.value, dict) or any(map(own.key_for, given)):
         raise own.error(f"the file also sets this in {dialect}'s way: keep one of the two", name)
     return own.holding({**given, **own.children})

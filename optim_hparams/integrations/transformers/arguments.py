@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
@@ -37,6 +39,14 @@ def warn_of_replaced(recipe: Recipe, args: Any, host_classes: Iterable[type]) ->
         warnings.warn(f"the recipe replaces {', '.join(methods)}. Without `recipe`, they would be kept", stacklevel=4)
 
 
+def warn_of_other_recipe(saved: Path, args: Any) -> None:
+    """For a run that is resumed without the recipe that it had."""
+    with suppress(ConfigError, OSError):
+        if not _say_the_same(quietly_read(saved), args):
+            message = "the checkpoint was trained with other settings than the TrainingArguments, which now decide"
+            warnings.warn(f"{message}. To go on as it began, pass recipe={str(saved)!r}", stacklevel=3)
+
+
 def _say_the_same(recipe: Recipe, args: Any) -> bool:
     """As when both come from one file."""
     try:
@@ -46,14 +56,15 @@ def _say_the_same(recipe: Recipe, args: Any) -> bool:
     return (own.optimizer, own.clip, own.scheduler) == (recipe.optimizer, recipe.clip, recipe.scheduler)
 
 
-def quietly_read(args: Any, *overrides: str) -> Recipe:
+def quietly_read(source: Any, overrides: Iterable[str] | Mapping[str, Any] = ()) -> Recipe:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return Recipe.load(args, overrides)
+        return Recipe.load(source, overrides)
 
 
-def for_trial(recipe: Recipe, args: Any, swept: Iterable[str]) -> Recipe:
-    """The recipe with the values that a sweep has put into `args`."""
+def for_trial(recipe: Recipe, source: Any, args: Any, swept: Iterable[str]) -> Recipe:
+    """The recipe with the values that a sweep has put into `args`. Its `source` still has the references."""
+    source, overrides = source if source is not None and quietly_read(source) == recipe else recipe, {}
     for name in _REPLACED.keys() & set(swept):
         key, value = _REPLACED[name], getattr(args, name)
         try:
@@ -61,7 +72,8 @@ def for_trial(recipe: Recipe, args: Any, swept: Iterable[str]) -> Recipe:
                 raise ConfigError("no key of a recipe means the same")
             if key == "scheduler.t_warmup":
                 value = f"{value!r}dur" if name == "warmup_ratio" or 0 < value < 1 else int(value)
-            recipe = Recipe.load(recipe, {key: value})
+            overrides[key] = value
+            recipe = quietly_read(source, overrides)
         except ConfigError as error:
             raise ConfigError(f"the sweep sets {name}, which this recipe cannot follow: {error.problem}") from None
     return recipe

@@ -15,8 +15,8 @@ def plateau_metric(args: Any) -> str:
     return "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
 
 
-def check_plateau(trainer: Any) -> None:
-    if not trainer.lr_scheduler.needs_metric:
+def check_plateau(trainer: Any, scheduler: Any) -> None:
+    if not scheduler.needs_metric:
         return
     if trainer.args.eval_strategy == "no":
         raise ConfigError("the plateau schedule needs evaluations to feed it: set eval_strategy")

@@ -73,7 +73,7 @@ def _fields(key: str) -> list[str]:
 def stand_in_for(args: Any) -> tuple[Any, dict[str, Any]] | None:
     """Our class and its arguments, for an `optim` whose library is not installed."""
     try:
-        recipe = quietly_read(args, "--scheduler", "constant")
+        recipe = quietly_read(args, ["--scheduler", "constant"])
     except ConfigError:
         return None
     arguments = recipe.optimizer._arguments(recipe.optimizer._values())

@@ -1,11 +1,12 @@
-"""The mixin. It overrides Trainer's public methods only, apart from one speed-up."""
+"""The mixin. It overrides or wraps Trainer's public methods only, apart from one speed-up."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
     _Base = Trainer
 else:
     _Base = object
+
+# Subclasses often replace these without calling `super()`, so `_around_<name>` goes around whichever the trainer has.
+_WRAPPED = ("training_step", "log", "evaluate", "predict", "save_model")
 
 
 class RecipeMixin(_Base):
@@ -58,6 +62,7 @@ class RecipeMixin(_Base):
     ) -> None:
         super().__init__(*args, **kwargs)
         self._set_up(None if recipe is None else as_recipe(recipe), resume, tokens_per_sample, averaged, in_backward)
+        self._recipe_source = recipe
 
     def _set_up(
         self,
@@ -75,8 +80,12 @@ class RecipeMixin(_Base):
         self._own_scheduler: Any = None
         self._given_arguments: dict[str, Any] = {}  # those that stand changed during a run
         self._clips_in_step = self._is_evaluating = self._holds_averages = self._has_stand_in = False
+        self._max_grad_norm = self.args.max_grad_norm  # which stands at 0 in `args` while Trainer would clip
         self._last_lr: float | None = None
         self._seen_optimizer: Any = None
+        self._was_given_optimizers = self.optimizer is not None or self.lr_scheduler is not None
+        for name in _WRAPPED:
+            setattr(self, name, functools.partial(getattr(self, f"_around_{name}"), getattr(self, name)))
         # First, so that other callbacks find the arguments and the weights as they are meant.
         self.callback_handler.callbacks.insert(0, _Companion(self))
         if self.is_deepspeed_enabled:
@@ -100,8 +109,9 @@ class RecipeMixin(_Base):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._running, self._trial_of_run, self._holds_averages = self.recipe, trial, False
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        if self.recipe is None and folder and has_our_scheduler(folder):
+        if self.recipe is None and not self._was_given_optimizers and folder and has_our_scheduler(folder):
             self._running = Recipe.load(self.args)
+            arguments.warn_of_other_recipe(Path(folder) / "recipe.yaml", self.args)
         try:
             return super().train(resume_from_checkpoint, trial, *args, **kwargs)
         finally:
@@ -114,7 +124,8 @@ class RecipeMixin(_Base):
             return values
         if (trial := self._trial_of_run) is not None and self.hp_search_backend is not None:
             swept = trial if isinstance(trial, Mapping) else self.hp_space(trial)
-            self._running, self._trial_of_run = arguments.for_trial(self._running, args, swept), None
+            self._running = arguments.for_trial(self._running, self._recipe_source, args, swept)
+            self._trial_of_run = None
         self._change_arguments(arguments.as_arguments(self._running))
 
         batch_size = self.get_total_train_batch_size(args)
@@ -184,8 +195,10 @@ class RecipeMixin(_Base):
         """The optimizer has been built, wrapped and loaded, and has not stepped."""
         ours = self._ours
         if self._running is not None:
+            if self._own_scheduler is None:
+                raise ConfigError(f"{type(self).__name__} makes its own optimizer, so leave `recipe` out")
             self._clips_in_step = True
-            check_plateau(self)
+            check_plateau(self, self._own_scheduler)
         elif ours is not None:
             self._fuse_clipping(ours)
             if self._resume == "config" and hasattr(self.lr_scheduler, "base_lrs"):  # it has loaded the saved ones
@@ -199,15 +212,20 @@ class RecipeMixin(_Base):
 
     def _fuse_clipping(self, ours: ClippingOptimizer) -> None:
         """Trainer goes on clipping if the optimizer clips in a way of its own, or sees only flat shards."""
-        if (ours.clip is None or self._clips_in_step) and not ours._outlines.flattening(ours.param_groups):
-            ours.clip, self._clips_in_step = max(self.args.max_grad_norm or 0, 0) or None, True
+        has_its_own = ours.clip is not None and ours.clip is not ours._trainers_clip
+        self._clips_in_step = not has_its_own and not ours._outlines.flattening(ours.param_groups)
+        if self._clips_in_step:
+            ours.clip = max(self.args.max_grad_norm or 0, 0) or None
+            ours._trainers_clip = ours.clip
 
     # Stepping
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def _around_training_step(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_last = self.accelerator.sync_gradients
+        if self._running is None and self.args.max_grad_norm != self._max_grad_norm and (ours := self._ours):
+            self._fuse_clipping(ours)  # a callback has changed it
         with optim.stepping_in_backward(self.optimizer) if is_last and self._steps_in_backward else nullcontext():
-            loss = super().training_step(*args, **kwargs)
+            loss = own(*args, **kwargs)
         if is_last and self._clips_in_step:  # until `_before_step`, so that Trainer leaves the gradients alone
             self._max_grad_norm, self.args.max_grad_norm = self.args.max_grad_norm, 0.0
             self._given_arguments.setdefault("max_grad_norm", self._max_grad_norm)
@@ -230,12 +248,12 @@ class RecipeMixin(_Base):
         """The speed-up: from transformers 5.3 on, this reads and rewrites every gradient even with clipping off."""
         return None if self._clips_in_step else super()._get_grad_norm(model, grad_norm)
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    def _around_log(self, own: Callable[..., Any], /, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "learning_rate" in logs and self._ours is not None and self._last_lr is not None:
             logs["learning_rate"] = self._last_lr
             if self._clips_in_step and (norm := self._ours.grad_norm) is not None:
                 logs["grad_norm"] = norm.item()
-        super().log(logs, *args, **kwargs)
+        own(logs, *args, **kwargs)
 
     # Evaluating and saving
 
@@ -255,13 +273,13 @@ class RecipeMixin(_Base):
             yield
         reshard(self.model)
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+    def _around_evaluate(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # It calls itself for each of several datasets. `eval_on_start` and users' own calls feed no plateau.
         was_evaluating, self._is_evaluating = self._is_evaluating, True
         is_scheduled = self.is_in_train and self.control.should_evaluate and not was_evaluating
         try:
             with self._showing_what_counts():
-                metrics = super().evaluate(*args, **kwargs)
+                metrics = own(*args, **kwargs)
         finally:
             self._is_evaluating = was_evaluating
         if is_scheduled and self._running is not None and self._own_scheduler.needs_metric:
@@ -272,14 +290,16 @@ class RecipeMixin(_Base):
             self._own_scheduler.observe(metrics[name])
         return metrics
 
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
+    def _around_predict(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self._showing_what_counts():
-            return super().predict(*args, **kwargs)
+            return own(*args, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        can_resume = _internal_call and output_dir is not None and not self.args.save_only_model
+    def _around_save_model(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        given = dict(zip(("output_dir", "_internal_call"), args), **kwargs)
+        output_dir = given.get("output_dir")
+        can_resume = given.get("_internal_call") and output_dir is not None and not self.args.save_only_model
         with nullcontext() if self._uses_averages and can_resume else self._showing_what_counts():
-            super().save_model(output_dir, _internal_call)
+            own(*args, **kwargs)
         if self._running is not None and self.args.should_save:
             save_recipe(self._running, Path(output_dir or self.args.output_dir or ""))
 
