@@ -119,13 +119,13 @@ class Resolver:
             node = self._look_up(key, path, following)
         except _NoSuchKeyError:
             raise ExpressionError(f"reads {key}, which is not a key in this file") from None
-        if node.problem and self._only_follows:
-            return 1.0
-        if node.problem:
+        if node.problem and not self._only_follows:
             raise _UnresolvedError(node.problem)
         try:
             return float(decode(node.plain(), float))
         except ConfigError as error:
+            if self._only_follows:
+                return 1.0
             raise ExpressionError(f"reads {key}: {error.problem}") from None
 
     def _look_up(self, name: str, path: Path, following: tuple[Path, ...], keeps_hyphens: bool = False) -> Node:

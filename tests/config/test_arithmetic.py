@@ -150,8 +150,10 @@ def test_a_minus_subtracts_unless_it_can_only_be_a_hyphen():
     assert lr_of("peak-lr", peak_lr=9) == 9
 
 
-def test_keys_that_are_left_open_can_all_be_given():
+def test_keys_that_are_left_open_can_all_be_given(write):
     assert lr_of("v / w", ["w=4", "v=2"], v="???", w="???") == 0.5
+    path = write("v: ???\nw: ???\noptimizer: {sgd: {lr: '${v / w}'}}")
+    assert Recipe.load(path, ["w=4", "v=2"]).optimizer.lr == 0.5
 
 
 def test_a_share_of_a_count_is_a_whole_number():

@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -279,3 +280,17 @@ def test_a_schedule_free_run_is_validated_and_saved_on_its_average(weights_only,
     torch.testing.assert_close([list(saved.values()), weights], [list(averages[2][0].values()), averages[5][0]])
     if not weights_only:
         assert_identical(fitted(tmp_path / "step=3.ckpt")[0], weights)
+
+
+def test_a_schedule_free_fit_leaves_nothing_in_copies_of_the_module_or_in_the_trainer(tmp_path):
+    class Copier(lightning.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            pickle.loads(pickle.dumps(module)).state_dict()
+            modes.append(trainer.optimizers[0].param_groups[0]["train_mode"])
+
+    modes = []
+    trainer = trainer_for(tmp_path, max_epochs=2, callbacks=[Copier()])
+    callbacks = list(trainer.callbacks)
+    trainer.fit(Module({"optimizer": {"adamw_schedule_free": {"lr": 0.1}}}), loader())
+    assert modes == [True, True]
+    assert trainer.callbacks == callbacks
