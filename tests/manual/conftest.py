@@ -1,4 +1,5 @@
 import pytest
+from accelerate.state import AcceleratorState, GradientState
 
 from tests.helpers import ROOT
 from tests.manual.pages import Reader
@@ -11,4 +12,6 @@ def reader(tmp_path, monkeypatch, scratch_registry):
         (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    AcceleratorState._reset_state(reset_partial_state=True)  # which an earlier test's Trainer has set for the process
+    GradientState._reset_state()
     return Reader()

@@ -8,7 +8,7 @@ import pytest
 
 from optim_hparams import ClipHparams, Recipe, cli, compat, registry, scheduler_registry
 from optim_hparams.config.dialects import DIALECTS
-from optim_hparams.groups.kinds import NO_DECAY_KINDS
+from optim_hparams.groups.kinds import NO_DECAY_KINDS, OTHER_TOOLS_KINDS
 from optim_hparams.hparams import ParamGroupsHparams, SchedulerHparams, other_libraries
 from optim_hparams.hparams.base import default_of
 from optim_hparams.hparams.groups import RuleHparams
@@ -92,7 +92,7 @@ def test_schedules():
         ("recipes", "", names(Recipe)),
         ("command", "", cli._COMMANDS),
         ("groups", "", names(ParamGroupsHparams)),
-        ("groups", "What does not decay", [*NO_DECAY_KINDS, "all"]),
+        ("groups", "What does not decay", [*NO_DECAY_KINDS, "all", *OTHER_TOOLS_KINDS]),
         ("groups", "Rules", [*names(RuleHparams), "optimizer"]),
         ("clipping", "", CLIP_TYPES),
         ("clipping", "In a recipe", names(ClipHparams)),
@@ -115,7 +115,8 @@ def test_other_projects_signatures():
         shown = (a.name + ("" if a.default is a.empty else f"={a.default}") for a in arguments.parameters.values())
         return f"{name}({', '.join(shown).removeprefix('self, ')})"
 
-    assert set(items("moving", "Other projects' functions")) == set(map(signature, compat.__all__))
+    shown = re.findall(r"\w+\(.*?\)", " ".join(items("moving", "Other projects' functions")))
+    assert set(shown) == set(map(signature, compat.__all__))
 
 
 def test_the_readme_links_every_page():
