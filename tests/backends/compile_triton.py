@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for GPUs that need not be present, and checks the code.
 
 Run as `python -m tests.backends.compile_triton [--all | --some] TARGET...`, without TRITON_INTERPRET. By default each
-switch and each precision is compiled once. --all crosses them, which is slow, and --some takes every sixth kernel.
+switch and each precision is compiled once. --all crosses them, which is slow, and --some gives each target a sample.
 """
 
 import itertools
@@ -113,15 +113,18 @@ def main(arguments):
     passes = {walk: program.variant for program in compiled for walk in program.passes}
     passes |= {layer_sum_pass(dtype): "layers" for dtype in (F32, F64)}
     passes |= {gradient_norm_pass(dtype): dtype for dtype in (F32, F64, BF16, F16)}
-    passes = dict({codegen.source(walk): (walk, label) for walk, label in passes.items()}.values())
-    passes = dict(list(passes.items())[:: 6 if "--some" in arguments else 1])
-    for target in (argument for argument in arguments if not argument.startswith("--")):
-        for walk, label in passes.items():
+    passes = list({codegen.source(walk): (walk, label) for walk, label in passes.items()}.values())
+    small = sorted(set(map(tallies.source, small)))
+    for number, target in enumerate(argument for argument in arguments if not argument.startswith("--")):
+        share = slice(number, None, 9) if "--some" in arguments else slice(None)
+        for walk, label in passes[share]:
             check(walk, target, label)
-        for kernel in (kernels.add_chunks, *(kernels.define_kernel(tallies.source(own)) for own in small)):
+        for kernel in (kernels.add_chunks, *map(kernels.define_kernel, small[share])):
             assert spills(compile_for(kernel, target)) == 0
         compile_product(target)
-        print(f"{target}: {len(passes) + len(small) + 2} kernels on Triton {triton.__version__}", flush=True)
+        print(
+            f"{target}: {len(passes[share]) + len(small[share]) + 2} kernels on Triton {triton.__version__}", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ on_recent_triton = pytest.mark.skipif(
 
 
 @on_recent_triton
-@pytest.mark.parametrize("target", ["sm_90", "--some sm_80", "--some sm_100", "--some gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "--some sm_80 sm_100 gfx942"])
 def test_kernels_compile_with_128_bit_accesses_and_no_spills(target):
     output = run_python("-m", "tests.backends.compile_triton", *target.split(), TRITON_INTERPRET=None)
     assert "kernels on Triton" in output

@@ -5,7 +5,6 @@ import datetime
 import functools
 import os
 import sys
-import traceback
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -14,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from filelock import FileLock
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -23,6 +23,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from optim_hparams import Clip, ConfigError, Recipe, optim
+from optim_hparams.backends.cpu import cache
 from tests.checkpoint import ways
 from tests.helpers import assert_identical, noise
 
@@ -402,21 +403,21 @@ SCENARIOS = {
 }  # fmt: skip
 
 
-def main(rank, size, folder):
+def run_rank(rank, size, folder):
     warnings.simplefilter("ignore")
     if not FSDP2_KNOWS_CPU:
         torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
+    cache._read_or_compile = FileLock(folder / "compiling")(cache._read_or_compile)  # one rank compiles for all
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout)
     for scenario in SCENARIOS[size]:
-        try:
-            scenario(folder)
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)  # the other ranks then fail at once, instead of waiting in a collective
+        scenario(folder)
         (folder / f"{scenario.__name__}.{rank}").touch()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    # Forked, so that the libraries are imported once. The two ranks load what the four have saved.
+    for size, folder in ((4, Path(sys.argv[1], "four")), (2, Path(sys.argv[1]))):
+        folder.mkdir(exist_ok=True)
+        torch.multiprocessing.start_processes(run_rank, (size, folder), size, start_method="fork")

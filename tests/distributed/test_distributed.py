@@ -1,6 +1,5 @@
 """Gloo processes on loopback. They are slow to start, so one launch runs all the scenarios for its size."""
 
-import subprocess
 import sys
 
 import pytest
@@ -10,31 +9,17 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from optim_hparams.params.state import as_floats
 from tests.distributed.scenarios import SCENARIOS, WITH_NORMS, assert_resumes, fit, load_wide_layer, network, recipe
-from tests.helpers import ROOT, assert_identical, environment
+from tests.helpers import assert_identical, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:adamw has no parameter")
 
 
-def assert_all_pass(size, folder):
-    variables = environment(OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
-    command = [sys.executable, "-m", "tests.distributed.scenarios"]
-    processes = [
-        subprocess.Popen([*command, str(rank), str(size), folder], cwd=ROOT, env=variables) for rank in range(size)
-    ]
-    try:
-        for process in processes:
-            process.wait(600)
-    finally:
-        for process in processes:
-            process.kill()
-    passed = [f"{scenario.__name__}.{rank}" for scenario in SCENARIOS[size] for rank in range(size)]
-    assert [name for name in passed if not (folder / name).exists()] == []
-
-
 def test_four_ranks_then_two_then_one(tmp_path):
-    (tmp_path / "four").mkdir()
-    assert_all_pass(4, tmp_path / "four")
-    assert_all_pass(2, tmp_path)
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    run_python("-m", "tests.distributed.scenarios", tmp_path, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME=loopback)
+    for size, folder in ((4, tmp_path / "four"), (2, tmp_path)):
+        passed = [f"{scenario.__name__}.{rank}" for scenario in SCENARIOS[size] for rank in range(size)]
+        assert [name for name in passed if not (folder / name).exists()] == []
     for key in WITH_NORMS:
         assert_resumes(network(), key, tmp_path / key)
     # One rank's blocks of 8-bit state begin elsewhere, so a value far below its new block's peak may be rounded.

@@ -5,14 +5,17 @@ import io
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import yaml
 
-from optim_hparams import Recipe
+from optim_hparams import Recipe, cli
 from optim_hparams.hparams import registration, schedule_registry
 from tests.helpers import ROOT, environment
 
+# `doctor` gets a process of its own, since this one has Triton interpreted.
+PLAIN_COMMAND = r"optim-hparams (?!doctor)([-\w.:/= ]+?)(?: > (\S+))?"
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 INSTALLS = "python3 -m venv"  # how the README's two commands begin; .ci/run runs those
@@ -46,6 +49,17 @@ def items(page, heading=""):
     return [own.replace("`", "") for own in re.findall(r"^- (`.*?`):", sections(page)[heading], re.MULTILINE)]
 
 
+def run_here(words, redirected):
+    """Our command's output. Starting a new Python for it would take longer than most commands."""
+    output, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors), warnings.catch_warnings():
+        warnings.simplefilter("default")
+        assert cli.main(words.split()) == 0, errors.getvalue()
+    if redirected:
+        Path(redirected).write_text(output.getvalue(), encoding="utf-8")
+    return errors.getvalue() + ("" if redirected else output.getvalue())
+
+
 class Reader:
     """Runs blocks in the working directory.
 
@@ -71,6 +85,10 @@ class Reader:
 
     def _sh(self, code):
         if code.startswith(INSTALLS):
+            return
+        commands = [re.fullmatch(PLAIN_COMMAND, line) for line in code.splitlines()]
+        if all(commands):
+            self._output = "".join(run_here(*command.groups()) for command in commands)
             return
         # A function, so that the commands work in a checkout that is not installed.
         script = f'optim-hparams() {{ "{sys.executable}" -m optim_hparams "$@"; }}\n{code}'

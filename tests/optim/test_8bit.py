@@ -149,7 +149,7 @@ def test_every_optimizer_stays_close_to_its_fp32_self_and_resumes_exactly(key):
     ours, exact = random_params([(70, 61)]), random_params([(70, 61)])
     arguments = {"beta1": 0.9} if key == "adafactor_hf" else {}
     optimizer = make(key, ours, state_dtype="8bit", **arguments)
-    train(optimizer, ours, 10), train(make(key, exact, **arguments), exact, 10)
+    train(optimizer, ours, 10), train(make(key, exact, backend="torch", **arguments), exact, 10)
     assert (ours[0] - exact[0]).norm() < (0.35 if "lion" in key else 0.12) * (
         random_params([(70, 61)])[0] - exact[0]
     ).norm()

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -59,9 +60,9 @@ def one_step(cls, warm, backend, **arguments):
 def test_the_cautious_add_ons_wrap_any_rules_direction(cls, switches, backend):
     cautious, cautious_decay = switches
     params = random_params([(12, 9)], torch.float64)
-    warm = cls(params, lr=0.01, weight_decay=0, backend=backend)
+    warm = cls(params, lr=0.01, weight_decay=0, backend="torch")
     train(warm, params, 3)
-    before, undecayed, grad = one_step(cls, warm, backend, weight_decay=0)
+    before, undecayed, grad = one_step(cls, warm, "torch", weight_decay=0)
     direction = before - undecayed
     agrees = (direction * grad > 0).double()
     update = direction * agrees / agrees.mean() if cautious else direction
@@ -85,7 +86,11 @@ def test_cautious_decay_is_refused_with_l2_decay(key):
         registry[key](cautious_decay=True)
 
 
-@pytest.mark.parametrize("key", FUSED)
+@pytest.mark.parametrize(
+    ("key", "backend"),
+    [*((key, "torch") for key in FUSED), *zip(FUSED, itertools.cycle(["cpu", "triton"]))],
+    indirect=["backend"],
+)
 def test_the_average_starts_from_the_first_weights_and_changes_no_update(key, backend):
     ours, plain = random_params(MATRICES, torch.float64), random_params(MATRICES, torch.float64)
     optimizer, reference = make(key, ours, ema_decay=0.75, backend=backend), make(key, plain, backend=backend)

@@ -20,6 +20,13 @@ def started(path, arguments, steps):
     return optimizer, train(optimizer, params, steps, scheduler), scheduler
 
 
+@pytest.fixture(autouse=True)
+def _uncompiled():
+    """torchao compiles its step, which takes far longer than all these tests."""
+    with torch.compiler.set_stance(force_backend="eager"):
+        yield
+
+
 @pytest.mark.parametrize("before", [0, 5])
 @pytest.mark.parametrize(("path", "arguments", "ours", "tolerance"), OTHERS)
 def test_it_goes_on_as_the_original_would_under_the_originals_scheduler(path, arguments, ours, tolerance, before):

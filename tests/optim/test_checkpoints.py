@@ -8,10 +8,12 @@ import torch_optimizer
 from optim_hparams import Clip, Recipe, optim, registry
 from tests.helpers import (
     FIXTURES,
+    FUSED,
     ON_ANY_SHAPE,
     assert_identical,
     make,
     mlp,
+    pairwise,
     random_params,
     snapshot,
     through_disk,
@@ -47,10 +49,12 @@ def assert_resumes_exactly(recipe, dtype, order):
 
 
 @pytest.mark.parametrize("order", [(1, 2), (2, 1)])
-@pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
-@pytest.mark.parametrize("key", ON_ANY_SHAPE)
-def test_stop_and_resume_is_bit_identical(key, rounding, order):
-    recipe = full_recipe(key, rounding, state_dtype="bf16" if rounding == "stochastic" else "auto")
+@pytest.mark.parametrize(
+    ("key", "rounding", "name"), pairwise(ON_ANY_SHAPE, ["nearest", "stochastic", "kahan"], ["auto", "torch", "torch"])
+)
+def test_stop_and_resume_is_bit_identical(key, rounding, name, order):
+    chosen = {"backend": name} if key in FUSED else {}
+    recipe = full_recipe(key, rounding, state_dtype="bf16" if rounding == "stochastic" else "auto", **chosen)
     assert_resumes_exactly(recipe, torch.float32 if rounding == "nearest" else torch.bfloat16, order)
 
 

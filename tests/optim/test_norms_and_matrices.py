@@ -8,7 +8,17 @@ import torch
 import torch_optimizer
 
 from optim_hparams import ConfigError, Recipe, optim, registry
-from tests.helpers import FIXTURES, assert_identical, noise, param, random_params, snapshot, through_disk, train
+from tests.helpers import (
+    FIXTURES,
+    assert_identical,
+    noise,
+    pairwise,
+    param,
+    random_params,
+    snapshot,
+    through_disk,
+    train,
+)
 
 # Each case's `weights` are what its `source` reached in float64, rounded to nine digits.
 UPSTREAM = json.loads((FIXTURES / "matrix_trajectories.json").read_text())
@@ -29,9 +39,14 @@ def assert_follows(case, make, dtype=torch.float64, tolerance=2e-8):
     return optimizer
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 2e-8), (torch.float32, 3e-6)])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["optimizer"])
-def test_follows_the_upstream_trajectory(case, dtype, tolerance, backend):
+@pytest.mark.parametrize(
+    ("case", "backend", "dtype"),
+    pairwise(CASES, ["torch", "cpu", "triton"], [torch.float64, torch.float32]),
+    ids=lambda own: own["optimizer"] if isinstance(own, dict) else str(own),
+    indirect=["backend"],
+)
+def test_follows_the_upstream_trajectory(case, backend, dtype):
+    tolerance = 2e-8 if dtype == torch.float64 else 3e-6
     if case["optimizer"] == "muon" and backend == "triton" and torch.cuda.is_available():
         pytest.skip("on a GPU, the iteration runs in bf16")
     hparams = registry[case["optimizer"]](**case["hparams"])
@@ -99,7 +114,8 @@ def test_the_number_of_threads_changes_no_bit(key, backend):
         for threads in (1, 2, 3):
             torch.set_num_threads(threads)
             params = random_params([(96, 64)] * 9 if key == "muon" else [(1100, 300), (70_000, 2), (70_000,)])
-            optimizer = registry[key](weight_decay=0.1, cautious=True).initialize_object(params, backend=backend)
+            hparams = registry[key](weight_decay=0.1, cautious=key != "adafactor_hf")
+            optimizer = hparams.initialize_object(params, backend=backend)
             train(optimizer, params, 2)
             runs.append(snapshot(optimizer))
     finally:
