@@ -1,7 +1,8 @@
 """Compiles the Triton kernels for GPUs that need not be present, and checks the code.
 
 Run as `python -m tests.backends.compile_triton [--all | --some] TARGET...`, without TRITON_INTERPRET. By default each
-switch and each precision is compiled once. --all crosses them, which is slow, and --some gives each target a sample.
+switch and each precision is compiled once. --all crosses them, which is slow, and --some takes the 8-bit kernels and
+every twelfth other one.
 """
 
 import itertools
@@ -91,19 +92,20 @@ def spills(compiled):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def check(walk, target, label):
+def fault_of(walk, target, label):
     """A thread has eight elements of each tensor, so a 128-bit access for every two bytes of an element."""
-    compiled = compile_for(kernels.define_kernel(codegen.source(walk)), target)
-    assert spills(compiled) == 0, f"{target} {label} spills"
+    compiled = compile_for(kernels.define_kernel(codegen.source(walk, TARGETS[target].backend == "hip")), target)
+    if spilled := spills(compiled):
+        return f"{target} {label} spills {spilled}"
     if walk.is_tiled:
-        return
+        return None
     loaded = [instruction.detail for instruction in walk.instructions if instruction.op == "load"]
     widths = [own.dtype.itemsize // 2 if own.per == Per.ELEMENT and not own.per_block else 0 for own in walk.operands]
     wanted = [sum(widths[n] for n in operands) * codegen.strips_at_once(walk) for operands in (loaded, walk.stores)]
     loads, stores = wide_accesses(compiled)
     # More than these would mean that the hint has leaked into the branch for misaligned tensors.
     is_wide = [loads, stores] == wanted if "ptx" in compiled.asm else loads >= wanted[0] and stores >= wanted[1]
-    assert is_wide, f"{target} {label}: {loads} wide loads and {stores} stores, not {wanted}"
+    return None if is_wide else f"{target} {label}: {loads} wide loads and {stores} stores, not {wanted}"
 
 
 def main(arguments):
@@ -115,16 +117,16 @@ def main(arguments):
     passes |= {gradient_norm_pass(dtype): dtype for dtype in (F32, F64, BF16, F16)}
     passes = list({codegen.source(walk): (walk, label) for walk, label in passes.items()}.values())
     small = sorted(set(map(tallies.source, small)))
-    for number, target in enumerate(argument for argument in arguments if not argument.startswith("--")):
-        share = slice(number, None, 9) if "--some" in arguments else slice(None)
-        for walk, label in passes[share]:
-            check(walk, target, label)
+    faults = []
+    for target in (argument for argument in arguments if not argument.startswith("--")):
+        share = slice(None, None, 12 if "--some" in arguments else 1)
+        chosen = [*passes[share], *(own for own in passes if own[0].has_blocks and own not in passes[share])]
+        faults += filter(None, (fault_of(walk, target, label) for walk, label in chosen))
         for kernel in (kernels.add_chunks, *map(kernels.define_kernel, small[share])):
             assert spills(compile_for(kernel, target)) == 0
         compile_product(target)
-        print(
-            f"{target}: {len(passes[share]) + len(small[share]) + 2} kernels on Triton {triton.__version__}", flush=True
-        )
+        print(f"{target}: {len(chosen) + len(small[share]) + 2} kernels on Triton {triton.__version__}", flush=True)
+    assert not faults, "\n".join(faults)
 
 
 if __name__ == "__main__":

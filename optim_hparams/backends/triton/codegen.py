@@ -13,6 +13,7 @@ from ...compiler.program import BLOCK, Operand, Pass
 from ...rules.value import Per
 from ..addresses import ADDRESSES, COLUMNS, FIRST_CHUNK, MATRICES, NUMBERS, ROWS, SPAN, TILE_ROWS, UNITS, table_width
 from ..codegen import OPERATORS, indent, spell
+from .launching import IS_AMD
 
 # Eight elements a thread make a 128-bit access even in 16-bit types. Never autotune: that reruns the update.
 STRIP = 1024
@@ -88,10 +89,6 @@ def kernel(table, tensors, ledger, per_chunk):
     {{work}}
 """
 
-# An element's place in an aligned and a misaligned tensor, where blocks make registers scarce. In these forms, the
-# compiler does not hold an address for each element of the aligned one.
-_WITHIN_STRIP = "first + offsets", "origin + (offsets + (first - origin).to(tl.int32))"
-
 # Only the strip's start is divided in 64 bits, which is slow.
 _ROW_AND_COLUMN = """past = (start % columns).to(tl.int32) + offsets
 row = start // columns + past // columns.to(tl.int32)
@@ -123,6 +120,7 @@ class _Strip(NamedTuple):
 
     shape: tuple[int, ...]
     is_whole: bool  # if not, only those in `mask` exist
+    places: tuple[str, str] = ("index", "index")  # of the elements in an aligned tensor, and in a misaligned one
 
     @property
     def size(self) -> int:
@@ -140,13 +138,13 @@ def strips_at_once(walk: Pass) -> int:
 
 
 @functools.cache
-def source(walk: Pass) -> str:
+def source(walk: Pass, is_amd: bool = IS_AMD) -> str:
     walk = walk.with_subnormals or walk
     work = [
         *(f"address{n} = tl.load(entry + {ADDRESSES + n})" for n in range(table_width(walk) - ADDRESSES)),
         *([f"stop = tl.where(tl.load(numbers + {PROCEED}) != 0, stop, start)"] if walk.stores else []),
         *_instructions(walk, None),
-        *(_tiled(walk) if walk.is_tiled else _flat(walk)),
+        *(_tiled(walk) if walk.is_tiled else _flat(walk, is_amd)),
     ]
     return _KERNEL.format(width=table_width(walk), work=indent(work, 1))
 
@@ -175,7 +173,7 @@ def _access(number: int, operand: Operand, statement: str, strip: _Strip, is_til
         return [statement.format(f"{pointer} + {operand.per.name.lower()} + index * 0", mask)]
     if not strip.is_whole:
         return [statement.format(f"{pointer} + index", mask)]
-    aligned, misaligned = ("index", "index") if len(strip.shape) == 1 else _WITHIN_STRIP
+    aligned, misaligned = strip.places
     # Each tensor is tested by itself, so that a misaligned gradient leaves the others their 128-bit accesses.
     # The hint must sit directly on a cast of its own, or it would leak into the other branch.
     return [
@@ -205,9 +203,17 @@ def _elements(walk: Pass, strip: _Strip) -> list[str]:
     return lines
 
 
-def _loop(walk: Pass, size: int, is_whole: bool, sums: list[str]) -> list[str]:
+def _places(walk: Pass, is_amd: bool) -> tuple[str, str]:
+    """Blocks make registers scarce. In the longer forms of `index`, no address is held for each element."""
+    if not walk.has_blocks:
+        return "index", "index"
+    aligned = "index" if is_amd else "first + offsets"  # in which AMD's compiler loses the alignment
+    return aligned, "origin + (offsets + (first - origin).to(tl.int32))"
+
+
+def _loop(walk: Pass, size: int, is_whole: bool, sums: list[str], is_amd: bool) -> list[str]:
     # With a row for each block, whatever depends only on a block's scale is done once for the row.
-    strip = _Strip((size // BLOCK, BLOCK) if walk.has_blocks else (size,), is_whole)
+    strip = _Strip((size // BLOCK, BLOCK) if walk.has_blocks else (size,), is_whole, _places(walk, is_amd))
     first = f"tl.multiple_of(start & -{size}, {size})" if is_whole else "start"
     lines = [f"first, offsets = {first}, {strip.offsets}", "index = first + offsets"]
     if not is_whole:
@@ -220,7 +226,7 @@ def _loop(walk: Pass, size: int, is_whole: bool, sums: list[str]) -> list[str]:
     return [f"while start + {size} <= stop:" if is_whole else "while start < stop:", *(f"    {own}" for own in lines)]
 
 
-def _flat(walk: Pass) -> list[str]:
+def _flat(walk: Pass, is_amd: bool) -> list[str]:
     strips = strips_at_once(walk)
     before, whole, masked, after = ["origin = start"], [], [], []
     for n, (value, _, squared, _) in enumerate(walk.sums):
@@ -242,7 +248,8 @@ def _flat(walk: Pass) -> list[str]:
         masked.append(f"rest{n} += {wide}")
         total = f"tl.sum({lanes}, 0) + tl.sum(rest{n}, 0)"
         after.append(f"tl.store(per_chunk + {n} * tl.num_programs(0) + chunk, {total})")
-    return [*before, *_loop(walk, strips * STRIP, True, whole), *_loop(walk, _MASKED_STRIP, False, masked), *after]
+    loops = _loop(walk, strips * STRIP, True, whole, is_amd) + _loop(walk, _MASKED_STRIP, False, masked, is_amd)
+    return [*before, *loops, *after]
 
 
 def _tiled(walk: Pass) -> list[str]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 THREADS = 128
+IS_AMD = torch.version.hip is not None
 
 
 def launch_options(is_amd: bool) -> dict[str, int | bool]:
@@ -16,7 +17,7 @@ def launch_options(is_amd: bool) -> dict[str, int | bool]:
     return {"num_warps": THREADS // (64 if is_amd else 32), "enable_fp_fusion": False}
 
 
-_OPTIONS = launch_options(is_amd=torch.version.hip is not None)
+_OPTIONS = launch_options(IS_AMD)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, options: Any = _OPTIONS) -> None:
