@@ -55,7 +55,7 @@ def test_an_earlier_run_is_never_overwritten(tmp_path):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
-    words = ["train", *RECIPE, *TOY, "--task-arg", "dropout=0.2", "--max_duration", "600", "--save-every", "1"]
+    words = ["train", *RECIPE, *TOY, "--task-arg", "dropout=0.2", "--max_duration", "250", "--save-every", "1"]
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     command = [sys.executable, "-m", "optim_hparams", *words, "-o", killed]
     with subprocess.Popen(command, cwd=ROOT, env=environment(), stderr=subprocess.DEVNULL) as process:

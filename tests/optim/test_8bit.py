@@ -144,17 +144,17 @@ def test_rounding_errors_are_not_shared_between_states_steps_or_a_whole_block():
     assert first.view(-1, 64).mean(1).sub(1.03).abs().max() < 0.02  # a block does not round one way together
 
 
-@pytest.mark.parametrize("key", FUSED)
-def test_every_optimizer_stays_close_to_its_fp32_self_and_resumes_exactly(key):
+@pytest.mark.parametrize(("key", "name"), list(zip(FUSED, itertools.cycle(["torch", "cpu", "torch"]))))
+def test_every_optimizer_stays_close_to_its_fp32_self_and_resumes_exactly(key, name):
     ours, exact = random_params([(70, 61)]), random_params([(70, 61)])
     arguments = {"beta1": 0.9} if key == "adafactor_hf" else {}
-    optimizer = make(key, ours, state_dtype="8bit", **arguments)
+    optimizer = make(key, ours, state_dtype="8bit", backend=name, **arguments)
     train(optimizer, ours, 10), train(make(key, exact, backend="torch", **arguments), exact, 10)
     assert (ours[0] - exact[0]).norm() < (0.35 if "lion" in key else 0.12) * (
         random_params([(70, 61)])[0] - exact[0]
     ).norm()
     copies = copy.deepcopy(ours)
-    twin = make(key, copies, state_dtype="8bit", **arguments)
+    twin = make(key, copies, state_dtype="8bit", backend=name, **arguments)
     twin.load_state_dict(through_disk(optimizer.state_dict()))
     train(optimizer, ours, range(10, 13)), train(twin, copies, range(10, 13))
     assert_identical(snapshot(twin), snapshot(optimizer))

@@ -88,7 +88,7 @@ def test_cautious_decay_is_refused_with_l2_decay(key):
 
 @pytest.mark.parametrize(
     ("key", "backend"),
-    [*((key, "torch") for key in FUSED), *zip(FUSED, itertools.cycle(["cpu", "triton"]))],
+    [*((key, "torch") for key in FUSED), *zip(FUSED, itertools.cycle(["cpu", "triton", "triton"]))],
     indirect=["backend"],
 )
 def test_the_average_starts_from_the_first_weights_and_changes_no_update(key, backend):

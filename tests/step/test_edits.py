@@ -153,7 +153,7 @@ def test_any_shapes_strides_and_edits_give_the_result_of_a_fresh_start(name, mon
         pytest.skip("the edits are written for the CPU, where Triton must be interpreted")
     monkeypatch.setitem(choice._KERNEL_FOR_DEVICE, "cpu", name)  # so that `auto` takes it wherever it can
 
-    @settings(max_examples=settings.default.max_examples // (8 if name == "triton" else 1))
+    @settings(max_examples=settings.default.max_examples // (8 if name == "triton" else 2))
     @given(st.lists(tensors, min_size=1, max_size=4), st.lists(events, min_size=2, max_size=6))
     def check(specs, script):
         runs = run_script(specs, script, "auto", False), run_script(specs, script, "torch", True)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.helpers import ROOT, run_python
@@ -22,5 +24,5 @@ def test_the_manuals_examples_pass_mypy_as_a_users_code(tmp_path):
     files = write_examples(tmp_path)
     assert {"page_README.py", "usage.py"} < set(files)
     (tmp_path / "mypy.ini").write_text(SETTINGS)
-    report = run_python("-m", "mypy", *files, cwd=tmp_path, MYPYPATH=ROOT, PYTHONPATH=None)
+    report = run_python("-m", "mypy", "--cache-dir", os.devnull, *files, cwd=tmp_path, MYPYPATH=ROOT, PYTHONPATH=None)
     assert f"no issues found in {len(files)} source files" in report
