@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import torch
 
-from ..rules.value import Value, minimum
+from ..rules.value import Per, Value, minimum
 from . import rounding
 from .bits import Bits, bits_of, choose_bits, dither
 from .program import Operand, load
@@ -56,6 +56,11 @@ def _either(portable: Bits, with_subnormals: Bits) -> Bits:
     return Bits("either", portable, with_subnormals)
 
 
+def _literal(number: float) -> Value:
+    """Written into the kernel. A plain float would come from the ledger, which the self-check fills with noise."""
+    return Value("literal", detail=number, per=Per.ELEMENT)
+
+
 def _power_of_two(exponent: Bits) -> Value:
     return ((exponent + 127) << 23).as_float()
 
@@ -71,7 +76,7 @@ def _decode_by_adding(code: Bits, scale: Bits) -> Bits:
     shifted = level << _DROPPED
     normal = shifted + origin
     # Within the lowest exponent, the second term is the smaller one, and reaches 0.
-    size = normal.at_most(bits_of((normal.as_float() - origin.as_float()) * 2.0))
+    size = normal.at_most(bits_of((normal.as_float() - origin.as_float()) * _literal(2.0)))
     return choose_bits(level < _non_finite_level(sign_bit), size, shifted | _INFINITY) | (sign << 24)
 
 
@@ -79,7 +84,7 @@ def _decode_by_multiplying(code: Bits, scale: Bits) -> Bits:
     """In fp32's lowest exponents, a code is its value over 2^base. That power needs two factors to fit."""
     is_unsigned = scale < 256
     tiny = (Bits("signed_byte", code) << _DROPPED) & choose_bits(is_unsigned, 0x0FF00000, 0x87F00000)
-    finite = tiny.as_float() * 2.0**120 * abs(_power_of_two(scale - 120))  # the flag has become a sign
+    finite = tiny.as_float() * _literal(2.0**120) * abs(_power_of_two(scale - 120))  # the flag has become a sign
     is_finite = abs(tiny.as_float()) < choose_bits(is_unsigned, 0xF8 << _DROPPED, 0x78 << _DROPPED).as_float()
     return choose_bits(is_finite, bits_of(finite), tiny | _INFINITY)
 
@@ -98,13 +103,13 @@ def _encode(x: Value, random: Bits | int) -> tuple[Bits, Bits]:
     level = _either(_level_by_subtracting(x, base, sign_bit, random), _level_by_multiplying(x, base, sign_bit, random))
     # In a signed block, a negative value gets its sign. A comparison gives NaN none, whose own differs between
     # processors. In any other, a positive value stays above 0, since a rule may divide by its root.
-    is_marked = (bits_of(x) ^ (is_signed << 31)).as_float() > 0
+    is_marked = (bits_of(x) ^ (is_signed << 31)).as_float() > _literal(0.0)
     return choose_bits(is_marked, (level + sign_bit).at_least(1), level), base | (is_signed << 8)
 
 
 def _level_by_subtracting(x: Value, base: Bits, sign_bit: Bits, random: Bits | int) -> Bits:
     size, origin, infinite = bits_of(x) & 0x7FFFFFFF, base << 23, _non_finite_level(sign_bit)
-    normal = size.at_least(bits_of(size.as_float() * 0.5 + origin.as_float()))
+    normal = size.at_least(bits_of(size.as_float() * _literal(0.5) + origin.as_float()))
     return ((normal - origin + random) >> _DROPPED).at_most(choose_bits(x == x, infinite, infinite + 1))
 
 

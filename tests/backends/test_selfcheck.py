@@ -79,3 +79,19 @@ def test_auto_warns_of_a_faulty_kernel_and_steps_without_it(monkeypatch, tmp_pat
     with pytest.warns(UserWarning, match="scratch tensors"):
         optimizer.step()
     assert (weight.tolist(), optimizer.backends) == ([0.75] * 70, {"torch": 1})
+
+
+@pytest.mark.parametrize(
+    ("cls", "dtype", "options"),
+    [
+        (optim.AdamW, torch.float32, {"state_dtype": "8bit"}),
+        (optim.AdamW, torch.bfloat16, {"state_dtype": "8bit", "rounding": "kahan", "cautious": True}),
+        (optim.SGD, torch.float16, {"state_dtype": "bf16", "rounding": "stochastic", "momentum": 0.9}),
+    ],
+)
+def test_sound_kernels_of_low_precision_pass(cls, dtype, options, kernel, monkeypatch):
+    monkeypatch.setattr(choice, "_faults", {})
+    set_grads(params := random_params([(64, 64)], dtype), 0)
+    optimizer = cls(params, backend=kernel, **options)
+    optimizer.step()
+    assert optimizer.backends == {kernel: 1}
