@@ -135,6 +135,11 @@ class _Setter:
         notes = []
         if dropped := [key for key in old.children if key not in kept]:
             notes.append(f"{after} has no {', '.join(dropped)}, so the file's value is dropped")
+        if kind == "optimizer" and before is not None and "lr" in map(fold, kept):
+            # An optimizer that finds its own step size has a default lr of 1.
+            finders = [key for key in (before, after) if self._catalog.defaults(key).get("lr") == 1]
+            if len(finders) == 1:
+                notes.append(f"{finders[0]}'s lr is usually 1, so the file's lr will not suit {after}. Give --lr")
         if before is not None and "weightdecay" in map(fold, kept):
             try:
                 values = old.plain()

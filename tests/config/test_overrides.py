@@ -116,3 +116,8 @@ def test_the_users_parser_keeps_its_own_flags_and_judges_unknown_ones(capsys):
         with pytest.raises(SystemExit):
             parser.parse_args(words)
         assert printed in "".join(capsys.readouterr())
+
+
+def test_switching_to_an_optimizer_that_finds_its_own_lr_warns_of_the_files():
+    with pytest.warns(UserWarning, match="prodigy's lr is usually 1, so the file's lr will not suit prodigy"):
+        assert Recipe.load({"optimizer": {"adamw": {"lr": 2e-3}}}, ["--optimizer", "prodigy"]).optimizer.lr == 2e-3
