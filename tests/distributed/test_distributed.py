@@ -8,7 +8,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from optim_hparams.params.state import as_floats
-from tests.distributed.scenarios import SCENARIOS, WITH_NORMS, assert_resumes, fit, load_wide_layer, network, recipe
+from tests.distributed.launch import SCENARIOS
+from tests.distributed.models import WITH_NORMS, fit, network, recipe
+from tests.distributed.resuming import assert_resumes, load_wide_layer
 from tests.helpers import assert_identical, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:adamw has no parameter")
@@ -16,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:a
 
 def test_four_ranks_then_two_then_one(tmp_path):
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    run_python("-m", "tests.distributed.scenarios", tmp_path, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME=loopback)
+    run_python("-m", "tests.distributed.launch", tmp_path, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME=loopback)
     for size, folder in ((4, tmp_path / "four"), (2, tmp_path)):
         passed = [f"{scenario.__name__}.{rank}" for scenario in SCENARIOS[size] for rank in range(size)]
         assert [name for name in passed if not (folder / name).exists()] == []

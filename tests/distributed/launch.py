@@ -1,0 +1,64 @@
+"""Starts the ranks, and runs the scenarios on each in order."""
+
+import datetime
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from filelock import FileLock
+
+from optim_hparams.backends.cpu import cache
+from tests.distributed import features, layouts, resuming
+from tests.distributed.models import FSDP2_KNOWS_CPU
+
+SCENARIOS = {
+    2: [
+        layouts.ddp,
+        layouts.replicas_round_alike,
+        layouts.fsdp2,
+        layouts.tensor_parallel,
+        features.all_ranks_skip_together_after_one_collective,
+        layouts.zero,
+        layouts.fsdp1_is_refused,
+        layouts.fsdp1_is_refused_when_it_wraps_after_the_optimizer_was_built,
+        resuming.save_for_one_process,
+        features.rules_with_norms_see_whole_tensors,
+        resuming.rules_with_norms_resume_from_four_ranks,
+        features.one_message_a_stage_and_each_matrix_once,
+        features.stepping_in_backward,
+        resuming.eight_bit_state_resumes_exactly,
+        features.averages_of_sharded_weights,
+        features.all_ranks_skip_a_spike_that_one_of_them_sees,
+        features.recorded_norms_are_of_whole_tensors,
+        resuming.every_way_to_save_resumes_shards,
+        features.prodigy_and_schedule_free_see_all_shards,
+    ],
+    4: [
+        layouts.mixed_meshes,
+        layouts.hybrid_sharding,
+        features.rules_with_norms_see_whole_tensors,
+        features.rules_with_norms_on_a_grid,
+    ],
+}
+
+
+def run_rank(rank, size, folder):
+    warnings.simplefilter("ignore")
+    if not FSDP2_KNOWS_CPU:
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
+    cache._read_or_compile = FileLock(folder / "compiling")(cache._read_or_compile)  # one rank compiles for all
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout)
+    for scenario in SCENARIOS[size]:
+        scenario(folder)
+        (folder / f"{scenario.__name__}.{rank}").touch()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # Forked, so that the libraries are imported once. The two ranks load what the four have saved.
+    for size, folder in ((4, Path(sys.argv[1], "four")), (2, Path(sys.argv[1]))):
+        folder.mkdir(exist_ok=True)
+        torch.multiprocessing.start_processes(run_rank, (size, folder), size, start_method="fork")
