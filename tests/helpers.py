@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import importlib.util
 import io
@@ -107,6 +108,16 @@ def mlp(width=6):
     return nn.Sequential(
         nn.Linear(4, width), nn.LayerNorm(width), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3)
     )
+
+
+@contextlib.contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def environment(**changes):

@@ -6,7 +6,7 @@ import torch
 from optim_hparams import Clip, optim
 from optim_hparams.backends import choice, selfcheck
 from optim_hparams.backends.torch_ops import pieces, sums
-from tests.helpers import SWITCHES, assert_identical, make, noise, pairwise, random_params, snapshot, train
+from tests.helpers import SWITCHES, assert_identical, make, noise, on_threads, pairwise, random_params, snapshot, train
 
 PRECISIONS = [
     (torch.float64, {}),
@@ -97,16 +97,13 @@ def test_switches_and_precisions_pairwise_on_triton(key, switches, dtype, option
 
 
 def test_the_number_of_threads_changes_no_bit():
-    runs, before = [], torch.get_num_threads()
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
+    runs = []
+    for threads in (1, 2, 5):
+        with on_threads(threads):
             params = random_params([(300_001,), (70_000,), (3,)], torch.bfloat16)
             optimizer = optim.AdamW(params, clip=1.0, rounding="stochastic", state_dtype="bf16", backend="cpu")
             train(optimizer, params, 2)
             runs.append([snapshot(optimizer), float(optimizer._stepper.grad_norm)])
-    finally:
-        torch.set_num_threads(before)
     assert_identical(runs[1:], runs[:1] * 2)
 
 

@@ -9,7 +9,7 @@ import torch
 from optim_hparams import optim
 from optim_hparams.backends import choice
 from optim_hparams.backends.cpu import cache, intrinsics, threads
-from tests.helpers import assert_identical, param, random_params, run_python, train
+from tests.helpers import assert_identical, on_threads, param, random_params, run_python, train
 
 LARGE = [(200_000,), (70_000,)]
 
@@ -95,10 +95,8 @@ def result_of_three_steps():
 
 @pytest.fixture
 def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+    with on_threads(2):
+        yield
 
 
 @pytest.mark.parametrize("openmp", [True, False])

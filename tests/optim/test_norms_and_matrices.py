@@ -8,11 +8,11 @@ import torch
 import torch_optimizer
 
 from optim_hparams import ConfigError, Recipe, optim, registry
-from optim_hparams.optim.orthogonalise import orthogonalised
 from tests.helpers import (
     FIXTURES,
     assert_identical,
     noise,
+    on_threads,
     pairwise,
     param,
     random_params,
@@ -110,25 +110,16 @@ def test_rows_and_columns_add_up_across_tiles_and_pieces(shape, backend):
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("key", ["lamb", "lars", "adafactor", "adafactor_hf", "muon"])
 def test_the_number_of_threads_changes_no_bit(key, backend, monkeypatch):
-    def on_one_thread(*arguments):
-        """On some processors, torch's own matrix products round differently with each number of threads."""
-        torch.set_num_threads(1)
-        result = orthogonalised(*arguments)
-        torch.set_num_threads(threads)
-        return result
-
-    monkeypatch.setattr("optim_hparams.optim.muon.orthogonalised", on_one_thread)
-    runs, before = [], torch.get_num_threads()
-    try:
-        for threads in (1, 2, 3):
-            torch.set_num_threads(threads)
+    # On some processors, torch's own matrix products round differently with each number of threads.
+    monkeypatch.setattr(optim.muon, "orthogonalised", on_threads(1)(optim.muon.orthogonalised))
+    runs = []
+    for threads in (1, 2, 3):
+        with on_threads(threads):
             params = random_params([(96, 64)] * 9 if key == "muon" else [(1100, 300), (70_000, 2), (70_000,)])
             hparams = registry[key](weight_decay=0.1, cautious=key != "adafactor_hf")
             optimizer = hparams.initialize_object(params, backend=backend)
             train(optimizer, params, 2)
             runs.append(snapshot(optimizer))
-    finally:
-        torch.set_num_threads(before)
     assert_identical(runs[1:], runs[:1] * 2)
 
 
