@@ -110,6 +110,19 @@ def mlp(width=6):
     )
 
 
+def convnet(width=6):
+    """For images of 3 x 5 x 5. It has a stem, BatchNorm and a depthwise filter."""
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Conv2d(3, width, 3),
+        nn.BatchNorm2d(width),
+        nn.Conv2d(width, width, 3, groups=width),
+        nn.Conv2d(width, width, 1),
+        nn.Flatten(),
+        nn.Linear(width, 3),
+    )
+
+
 @contextlib.contextmanager
 def on_threads(count):
     before = torch.get_num_threads()

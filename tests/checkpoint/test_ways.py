@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-import yaml
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-from tests.checkpoint.ways import LOADERS, PAIRWISE, WAYS, Run, assert_resumes, recipe_for
+from tests.checkpoint.ways import LOADERS, PAIRWISE, WAYS, Run, assert_resumes, recipe_for, released_run
 from tests.helpers import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:skipped", "error:the (scheduler|checkp)")
@@ -28,13 +27,9 @@ def test_the_live_groups_have_no_key_that_the_checkpoint_lacks():
     assert list(map(set, optimizer.param_groups)) == list(map(set, optimizer.state_dict()["param_groups"]))
 
 
-def released_run(case, **changes):
-    return Run({**yaml.safe_load(case["recipe"]), **changes}, case["width"])
-
-
 @on_recent_torch
 @pytest.mark.parametrize("partial", [False, True], ids=["as 0.1.0's manual", "as 0.2.0's manual"])
-@pytest.mark.parametrize("name", [name for name in RELEASED if "8bit_objects" not in name])
+@pytest.mark.parametrize("name", [name for name in RELEASED if name != "release_0_2_0-8bit_objects"])
 def test_what_a_release_saved_at_step_4_reaches_its_weights_of_step_8(name, partial):
     folder, case = RELEASED[name]
     load = LOADERS.get(case["way"]) or WAYS[case["way"]][1]

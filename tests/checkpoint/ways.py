@@ -5,18 +5,19 @@ import itertools
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import yaml
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from optim_hparams import Recipe
-from tests.helpers import assert_identical, mlp, noise
+from tests.helpers import assert_identical, convnet, mlp, noise
 
 
 class Run:
     """Its gradients depend only on the step's number. The seventh is a spike."""
 
-    def __init__(self, recipe, width=64, shard=None, spikes=False):
-        self.model, self.spikes = mlp(width), spikes
+    def __init__(self, recipe, width=64, shard=None, spikes=False, model=mlp):
+        self.model, self.spikes = model(width), spikes
         if shard is not None:
             shard(self.model)
         self.optimizer, self.scheduler = Recipe.load(recipe).build(self.model, batch_size=4)
@@ -25,7 +26,7 @@ class Run:
     def train(self, steps):
         for step in steps:
             for index, weight in enumerate(self.model.parameters()):
-                grad = noise(weight.shape, 100 * step + index) * (100 if self.spikes and step == 6 else 1)
+                grad = noise(weight.shape, 100 * step + index, weight.dtype) * (100 if self.spikes and step == 6 else 1)
                 is_sharded = isinstance(weight, DTensor)
                 weight.grad = distribute_tensor(grad, weight.device_mesh, weight.placements) if is_sharded else grad
             self.optimizer.step(), self.scheduler.step()
@@ -51,6 +52,16 @@ class Run:
             name: own.full_tensor() if isinstance(own, DTensor) else own
             for name, own in self.model.state_dict().items()
         }
+
+
+def released_run(case, shard=None, **changes):
+    """A new run like the one that a release saved as a fixture."""
+    make, dtype = (
+        {"mlp": mlp, "convnet": convnet}[case.get("model", "mlp")],
+        getattr(torch, case.get("dtype", "float32")),
+    )
+    recipe = {**yaml.safe_load(case.get("saved_recipe", case["recipe"])), **changes}
+    return Run(recipe, case["width"], shard, model=lambda width: make(width).to(dtype))
 
 
 def own_file(folder):
@@ -104,13 +115,13 @@ class ByLiveKeys:
         self.optimizer.load_state_dict(rebuilt)
 
 
-def load_by_live_keys(run, folder):
+def load_by_live_keys(run, folder, **options):
     """As torchtitan 0.4, it takes an empty step and zeroes Adam's state first."""
     optimizer = run.with_state().optimizer
     for state in optimizer.state.values() if isinstance(optimizer, torch.optim.AdamW) else ():
         for key in ("step", "exp_avg", "exp_avg_sq"):
             state[key].zero_()
-    dcp.load(ByLiveKeys(run).parts, checkpoint_id=folder)
+    dcp.load(ByLiveKeys(run).parts, checkpoint_id=folder, **options)
 
 
 SAVERS = {
