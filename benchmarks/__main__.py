@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from . import comparisons, memory, offload, overheads, report, steps, text, training, tuning
+from . import comparisons, finetuning, memory, offload, overheads, report, steps, text, training, tuning
 from .workloads import WORKLOADS
 
 PARTS = (
     "steps", "comparisons", "offload", "memory", "text", "widths", "untuned", "scaling", "startup", "transformer",
-    "precision", "soak", "huge",
+    "precision", "finetuning", "soak", "huge",
 )  # fmt: skip
 
 
@@ -64,6 +64,7 @@ def main() -> None:
         "startup": overheads.startup,
         "transformer": training.transformer_step,
         "precision": training.precision,
+        "finetuning": finetuning.smollm2,
         "soak": overheads.soak,
         "huge": overheads.huge_tensor,
     }

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,17 +21,18 @@ from .config import arguments, flat, interpolation, reading, yaml_io
 from .config.formats import dump
 from .config.node import Node
 from .groups import Plan
-from .groups.inventory import Modules
+from .groups.inventory import Modules, as_module
 from .groups.planner import make_plan
 from .hparams import ClipHparams, KernelHparams, OptimizerHparams, ParamGroupsHparams, SchedulerHparams
 from .hparams import optimizer_registry as registry
-from .hparams.assembly import assemble, clip_for
+from .hparams.assembly import as_in_a_rule, assemble, clip_for
 from .hparams.base import from_data
 from .hparams.clip import read_clip, write_clip
 from .hparams.groups import Grouping, write_groups
 from .hparams.lookup import Lookup
-from .hparams.memory import state_bytes
+from .hparams.memory import precision_of, state_bytes
 from .hparams.optimizers import BUILT_IN
+from .hparams.oversights import warn_if_lr_reaches_few, watch_for_oversights
 from .hparams.schedule import standard_time
 from .hparams.schedule_registry import read_schedules, timetable, write_schedules
 from .hparams.scheduling import Timetable
@@ -40,6 +42,9 @@ from .schedules import Scheduler, shapes
 from .schedules.time import Clock, parse_time
 from .schedules.tracks import EXEMPT
 from .step.jobs import Groups
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 @dataclasses.dataclass
@@ -190,6 +195,7 @@ class Recipe:
         tokens_per_batch: int | None = None,
         *,
         resume: str | None = None,
+        across: ProcessGroup | str | None = None,
     ) -> tuple[ClippingOptimizer, Scheduler]:
         """The optimizer and its scheduler. Frozen parameters get `requires_grad` off, once nothing can fail.
 
@@ -201,32 +207,43 @@ class Recipe:
             tokens_per_batch: Likewise, for times in `tok`.
             resume: With `"config"`, this recipe's values win whenever anyone calls the optimizer's `load_state_dict`.
                 With `"checkpoint"`, the saved ones do, without a warning.
+            across: In place of `clip.across`, which a file cannot set to a process group.
 
         Returns:
             The optimizer and the scheduler. If the optimizer is another library's, and is neither clipped nor
             combined, it is that library's own object, with `recording` and nothing else of ours.
         """
         clock = Clock(total_steps, steps_per_epoch, batch_size, tokens_per_batch)
-        return self._build(model, clock, resume, always_ours=resume is not None)
+        return self._build(model, clock, resume, always_ours=resume is not None, across=across)
 
     def _build(
-        self, model: Modules, clock: Clock, resume: str | None, always_ours: bool, given_groups: Groups = ()
+        self,
+        model: Modules,
+        clock: Clock,
+        resume: str | None,
+        always_ours: bool,
+        given_groups: Groups = (),
+        across: ProcessGroup | str | None = None,
     ) -> tuple[ClippingOptimizer, Scheduler]:
         with _placed(self._written):
             plan, grouping = self._plan(model, given_groups)
             times = self._timetable(self._clock(clock))
             if clock.total_steps is None and self.max_duration is not None:
                 times = times._replace(units={parse_time(self.max_duration).unit})
-            optimizer: Any = assemble(plan, grouping.optimizers, clip_for(model, plan, self.clip), self.kernel)
+            optimizer: Any = assemble(plan, grouping.optimizers, clip_for(model, plan, self.clip, across), self.kernel)
             if always_ours and not isinstance(optimizer, ClippingOptimizer):
-                optimizer = Combined([optimizer])
+                optimizer = Combined([optimizer], rounding=self.kernel.rounding)
             if resume is not None:
                 with under("resume"):
                     optimizer._whose_hparams = choose("source of hyperparameters", resume, ("checkpoint", "config"))
+            if isinstance(optimizer, ClippingOptimizer):
+                optimizer.average_buffers(as_module(model))
+                optimizer._rule_optimizers = as_in_a_rule(grouping.optimizers)
             scheduler = times.scheduler(optimizer, labels_of(plan), "scheduler")
         for planned in plan.values():
             if planned.frozen:
                 planned.param.requires_grad_(False)
+        watch_for_oversights(optimizer, plan)
         return optimizer, scheduler
 
     def _build_for_trainer(
@@ -248,6 +265,10 @@ class Recipe:
             grouping = Grouping(self.param_groups, self.optimizer)
             plan = make_plan(model, dataclasses.replace(grouping.spec, given_groups=given_groups), grouping.main)
         plan._state_bytes = state_bytes(grouping.optimizers, self.kernel, self.scheduler)
+        plan._precision = functools.partial(precision_of, grouping.optimizers, self.kernel)
+        place = self._written.locate(["optimizer", grouping.main.name, "lr"]) if self._written else None
+        if place is not None and re.split("[-.]", place.source)[-1] == "lr":  # an override's place is its name
+            warn_if_lr_reaches_few(place.source, plan, grouping.main)
         return plan, grouping
 
     def _clock(self, clock: Clock) -> Clock:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import glob
+import json
 import math
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -16,6 +18,7 @@ from ..params.state import STORAGE_KEYS
 from ..schedules.fields import UNSCHEDULED, base_of, set_base, unscheduled, value_of
 from ..step.signals import uninterrupted
 from ..step.skipping import skipped_steps
+from .buffers import take_buffer_averages
 from .format import Group, saved_groups_of
 from .matching import Match, Saved, match_params
 from .restorer import Misfit, Request, Restorer, Source, Staged
@@ -39,14 +42,18 @@ def load_checkpoint(
     state: MutableMapping[Any, Any],
     checkpoint: Mapping[str, Any],
     request: Request,
-    recall: Callable[[Group], None],
+    recall: Callable[[Group, dict[str, Tensor]], None],
 ) -> None:
-    """`groups` and `state` are those of all the restorers' optimizers. `recall` is given the first saved group."""
+    """`groups` and `state` are those of all the restorers' optimizers.
+
+    `recall` is given the first saved group, and the averages of the buffers.
+    """
     if request.hparams is not None:
         with under("hparams"):
             request.hparams = choose("source of hyperparameters", request.hparams, ("checkpoint", "config"))
     saved_groups = saved_groups_of(checkpoint)
     match = match_params(groups, saved_groups, request.rename)
+    checkpoint, buffer_averages = take_buffer_averages(checkpoint, saved_groups, request)
     reader = _Reader(checkpoint, saved_groups, groups, match, request)
     commits = [restorer.prepare(reader.stage(restorer), checkpoint) for restorer in restorers]
 
@@ -56,7 +63,7 @@ def load_checkpoint(
         state.clear()
         for commit in commits:
             commit()
-        recall(next(iter(saved_groups), {}))
+        recall(next(iter(saved_groups), {}), buffer_averages)
         _take_names(groups, saved_groups)
 
 
@@ -73,9 +80,6 @@ class _Reader:
     ) -> None:
         states = checkpoint["state"]
         self._states, self._saved_groups, self._groups = states, saved_groups, groups
-        # Release 0.2.0, which had no ema_warmup, gave Muon some tensors that the same recipe now keeps from it.
-        is_older = not any("ema_warmup" in group for group in checkpoint["param_groups"])
-        self._may_leave_muon = is_older and any(group.get("rule") == "muon" for group in groups)
         self._match, self._request = match, request
         self._found = dict(zip((id(param) for group in groups for param in group["params"]), match.found))
         self._misfits: dict[str, list[str]] = {}  # each reason, with the parameters that start afresh for it
@@ -105,8 +109,7 @@ class _Reader:
         try:
             source = restorer.read_group(saved_group, sample, group, self._request)
         except Misfit as misfit:
-            has_left_muon = self._may_leave_muon and saved_group.get("rule") == "muon"
-            self._start_afresh([param for param, _ in entries], misfit, "", is_expected=has_left_muon)
+            self._start_afresh([param for param, _ in entries], misfit, "", self._rule_that_keeps(saved_group))
             return None
         for (param, _), saved in zip(entries, states):
             try:
@@ -127,9 +130,25 @@ class _Reader:
     def _cannot_load(self, param: Tensor) -> str:
         return f"cannot load the state of {describe_param(self._groups, param)}: "
 
-    def _start_afresh(self, params: Sequence[Tensor], misfit: Misfit, context: str, is_expected: bool = False) -> None:
-        if self._request.strict and not is_expected:
-            raise ValueError(f"{context}{misfit}. {_STRICT_ADVICE}") from None
+    def _rule_that_keeps(self, saved_group: Group) -> str:
+        """Advice for parameters that the recipe now gives to another of its optimizers than when they were saved."""
+        tag = saved_group.get("rule", "")
+        if self._request.strict and (optimizer := self._request.rule_optimizers.get(tag)):
+            moved = [
+                glob.escape(name)
+                for group in self._groups
+                for name, param in zip(group["param_names"], group["params"])
+                if (entry := self._found[id(param)])
+                and self._saved_groups[entry.group].get("rule") == tag != group["rule"]
+            ]
+            if moved:
+                rule = f'as_saved_by_{tag}: {{"match": {json.dumps(moved)}, "optimizer": {optimizer}}}'
+                return f"To keep those parameters where they were, end the recipe's group rules with `{rule}`. "
+        return ""
+
+    def _start_afresh(self, params: Sequence[Tensor], misfit: Misfit, context: str, advice: str = "") -> None:
+        if self._request.strict:
+            raise ValueError(f"{context}{misfit}. {advice}{_STRICT_ADVICE}") from None
         self._misfits.setdefault(str(misfit), []).extend(describe_param(self._groups, param) for param in params)
 
     def leftovers(self) -> list[str]:

@@ -6,11 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..params.naming import listing
+from ..params.naming import listing, without_wrappers
 
 Groups = Sequence[dict[str, Any]]
-
-_WRAPPER_SEGMENTS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class Saved(NamedTuple):
@@ -55,6 +53,15 @@ def match_params(groups: Groups, saved_groups: Groups, rename: Callable[[str], s
     return Match(list(saved), [], [])
 
 
+def match_buffers(names: list[str], saved_names: list[str], rename: Callable[[str], str] | None) -> dict[str, str]:
+    """The saved name of each buffer that has one."""
+    if not (names and saved_names):
+        return {}
+    todays = saved_names if rename is None else _renamed(saved_names, rename, has_names=True)
+    found = _by_name(names, todays, [Saved(0, name) for name in saved_names]).found
+    return {name: entry.key for name, entry in zip(names, found) if entry is not None}
+
+
 def _renamed(saved_names: list[str] | None, rename: Callable[[str], str], has_names: bool) -> list[str]:
     if not (saved_names and has_names):
         side = "checkpoint" if has_names else "optimizer"
@@ -74,7 +81,7 @@ def _names(groups: Groups) -> list[str] | None:
 
 
 def _unwrapped(names: list[str]) -> list[str]:
-    return [".".join(part for part in name.split(".") if part not in _WRAPPER_SEGMENTS) for name in names]
+    return list(map(without_wrappers, names))
 
 
 def _without_common_prefix(names: list[str]) -> list[str]:

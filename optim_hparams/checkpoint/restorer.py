@@ -26,6 +26,8 @@ class Request:
     rename: Callable[[str], str] | None
     clip: float | None  # the global norm that the optimizer clips at
     keyword: str | None  # the argument by which the user can set `hparams`, if there is one
+    buffers: Mapping[str, Tensor]  # those of the model that are averaged, by name
+    rule_optimizers: Mapping[str, str]  # by a group's `rule`, how a recipe's group rule would name that optimizer
     notes: list[str] = field(default_factory=list)
 
     def advice(self, text: str) -> str:

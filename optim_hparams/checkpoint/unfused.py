@@ -15,15 +15,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._numbers import plain
+from ..params.widening import to_widen, widened
 from .format import MEMBERS_OWN_KEYS, Group
 from .restorer import Misfit, Request, Restorer, Source, Staged
 from .saving import alone
 
 
 class UnfusedRestorer(Restorer):
-    def __init__(self, optimizer: Optimizer, member_number: int) -> None:
+    def __init__(self, optimizer: Optimizer, member_number: int, rounding: str) -> None:
         super().__init__(optimizer)
-        self._member_number = member_number
+        self._member_number, self._rounding = member_number, rounding
         self._progress: dict[int, Group] = {}  # by the id of the group that is to get it
 
     def read_group(self, saved: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
@@ -85,7 +86,8 @@ class UnfusedRestorer(Restorer):
         try:
             with alone(optimizer):
                 optimizer.param_groups = [dict(group) for group in groups]
-                optimizer.load_state_dict(packed)
+                with widened(optimizer, to_widen(optimizer, self._rounding)):  # or torch would round the state
+                    optimizer.load_state_dict(packed)
                 loaded = dict(vars(optimizer))
         finally:  # nothing shows until every member has loaded
             vars(optimizer).clear()

@@ -12,6 +12,7 @@ from typing import Any
 from .. import __version__
 from .._errors import ConfigError, printable, unknown
 from ..optim import BackendError, NonFiniteGradientError, TooManySkipsError
+from ..trainer.loop import DivergedError
 from . import doctor, explain, listing, schema, show, template, train
 
 _COMMANDS: dict[str, Any] = {
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # the reader, such as `head`, has all that it wants
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 0
-        except (ConfigError, BackendError, NonFiniteGradientError, TooManySkipsError, OSError) as error:
+        except (ConfigError, BackendError, NonFiniteGradientError, TooManySkipsError, DivergedError, OSError) as error:
             print(f"error: {printable(str(error))}", file=sys.stderr)
             return 2
         except KeyboardInterrupt:

@@ -13,7 +13,7 @@ from ..config.reading import read
 from ..hparams.lookup import Lookup
 from ..recipe import Recipe
 from ..trainer import folder as files
-from ..trainer.loop import Trainer
+from ..trainer.loop import DivergedError, Trainer
 from ..trainer.processes import joined
 from ..trainer.settings import Settings
 from ..trainer.task import require_extra
@@ -77,10 +77,18 @@ def run(args: argparse.Namespace) -> None:
         folder = folder or files.create(output)
         files.remove_partial_files(folder)
         files.write_text(folder / files.RECIPE, record)
-        metrics = trainer.run(folder, args.save_every)
-        files.write_metrics(folder, metrics)
-        plot_history(folder / files.PLOT, metrics["history"])
+        try:
+            metrics = trainer.run(folder, args.save_every)
+        except DivergedError:
+            _write_results(folder, {"diverged": True, "history": trainer.history})
+            raise
+        _write_results(folder, metrics)
         _report(metrics, str(world.device), folder)
+
+
+def _write_results(folder: Path, metrics: dict[str, Any]) -> None:
+    files.write_metrics(folder, metrics)
+    plot_history(folder / files.PLOT, metrics["history"])
 
 
 def _has_changed(record: Path, recipe: Recipe, settings: Settings) -> bool:
@@ -99,7 +107,8 @@ def _report(metrics: dict[str, Any], device: str, folder: Path) -> None:
         print(f"stepped by {' and '.join(used)}")
     if metrics["skipped_steps"]:
         print(f"skipped {metrics['skipped_steps']} steps with non-finite gradients or spikes")
-    if "held_out_loss" in metrics:
-        accuracy = f", accuracy {metrics['held_out_accuracy']:.2%}" if "held_out_accuracy" in metrics else ""
-        print(f"held-out loss {metrics['held_out_loss']:.4f}{accuracy}")
+    for prefix, title in ("", "held-out loss"), ("averaged_", "with the averaged weights, held-out loss"):
+        if (loss := metrics.get(f"{prefix}held_out_loss")) is not None:
+            accuracy = metrics.get(f"{prefix}held_out_accuracy")
+            print(f"{title} {loss:.4f}" + ("" if accuracy is None else f", accuracy {accuracy:.2%}"))
     print(f"wrote {printable(str(folder))}")

@@ -9,7 +9,7 @@ from torch import nn
 from .._errors import ConfigError
 from .._numbers import number
 from ..groups.inventory import Entry, take_inventory
-from ..groups.kinds import Exemptions, is_matrix_layer
+from ..groups.kinds import Exemptions, is_embedding, is_matrix_layer
 
 
 def separate_decayable_params(
@@ -26,14 +26,15 @@ def separate_decayable_params(
         weight_decay: For the first group. With None, the optimizer's own value applies.
     """
     inventory = take_inventory(model)
-    exemptions = Exemptions(inventory, ("bias", "norm", "embedding", "1d"))
+    exemptions = Exemptions(inventory, ("bias", "norm", "1d"))
     trainable = sorted((entry for entry in inventory.entries if entry.param.requires_grad), key=lambda e: e.name)
     if not trainable:
         raise ConfigError("the model has nothing to train: no parameter requires a gradient")
 
     def decays(entry: Entry) -> bool:
         is_weight = any(is_matrix_layer(alias.owner) for alias in entry.aliases)
-        return exemptions.reason(entry) is None and (is_weight or default_decay)
+        is_exempt = exemptions.reason(entry) is not None or any(map(is_embedding, entry.aliases))
+        return not is_exempt and (is_weight or default_decay)
 
     decayed: dict[str, Any] = {"params": [], "param_names": []}
     exempt: dict[str, Any] = {"params": [], "param_names": [], "weight_decay": 0.0}

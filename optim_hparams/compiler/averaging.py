@@ -9,6 +9,7 @@ from ..rules.value import Value
 from .program import StateLayout
 
 AVERAGE = "weight_average"
+OF_BUFFER = "buffer_average."  # before a buffer's name, the key of its average
 SWITCH, SHARE = "averaging on", "averaging share"
 
 

@@ -25,11 +25,12 @@ VALUE_LIMIT = 10
 SPIKE_LIMIT = 11
 LOSS_SCALE = 12
 FOUND_INF = 13
+IS_COUNTED = 14  # in the global norm
 
 # From here on, the host computes the numbers from a group's settings and the step count.
-SEED = 14
-SIGN = 15
-FIRST_OWN = 16
+SEED = 15
+SIGN = 16
+FIRST_OWN = 17
 
 # Squares of float64 gradients can overflow, so their sum is also taken at this scale.
 OVERFLOW_SCALE = 2.0**-600

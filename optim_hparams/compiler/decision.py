@@ -21,13 +21,13 @@ def across(x: Value) -> Value:
 
 @functools.cache
 def decision(clip: str | None, nonfinite: str) -> Tally:
-    is_clipped, loss_scale = step_number(columns.IS_CLIPPED), step_number(columns.LOSS_SCALE)
+    is_clipped, is_counted, loss_scale = map(step_number, (columns.IS_CLIPPED, columns.IS_COUNTED, columns.LOSS_SCALE))
     plain, scaled = step_number(columns.SQUARES), step_number(columns.SCALED_SQUARES)
     scaled = where(scaled != 0, scaled, plain * OVERFLOW_SCALE * OVERFLOW_SCALE)  # only float64 ones have their own
 
     unscale = 1 / loss_scale
     norm = _root(plain, scaled) * unscale
-    grad_norm = _root(*(across(where(is_clipped, squares, 0.0)) for squares in (plain, scaled))) * unscale
+    grad_norm = _root(*(across(where(is_counted, squares, 0.0)) for squares in (plain, scaled))) * unscale
     factor = unscale
     if clip in ("norm", "per_param"):
         limited = step_number(columns.THRESHOLD) / ((grad_norm if clip == "norm" else norm) + _NORM_EPS)

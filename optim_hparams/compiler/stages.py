@@ -35,6 +35,7 @@ from .program import (
 from .trace import Trace, trace
 
 LAYERS, LAYERS_ADDED = "layers", "layers added"  # the operand and the result of `layer_sum_pass`
+EXACT = "exact"  # the operand of `rounding_pass`
 
 _FINEST_FIRST = (Per.ELEMENT, Per.ROW, Per.COLUMN, Per.MATRIX, Per.TENSOR)
 
@@ -69,6 +70,13 @@ def layer_sum_pass(real: torch.dtype) -> Pass:
 def conversion(source: torch.dtype, target: torch.dtype) -> Pass:
     """A pass that copies the state "source" into the state "target"."""
     stores = storage.written("target", target, storage.read("source", source), stream=None)
+    return make_pass(torch.float32, Per.ELEMENT, stores, {}, lambda value: None)
+
+
+@functools.cache
+def rounding_pass(dtype: torch.dtype) -> Pass:
+    """Round fp32 values stochastically into 16-bit weights."""
+    stores = {Operand(PARAM, dtype): rounding.stochastic(load(Operand(EXACT, torch.float32)), dtype, 0)}
     return make_pass(torch.float32, Per.ELEMENT, stores, {}, lambda value: None)
 
 

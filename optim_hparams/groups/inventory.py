@@ -10,7 +10,15 @@ from torch import Tensor, nn
 
 from .._errors import ConfigError, brief
 
-Modules = nn.Module | Mapping[str, nn.Module]
+
+class WithExtras(NamedTuple):
+    """A model that keeps its names, and some modules outside it. Only their own parameters count, not their parts'."""
+
+    model: nn.Module
+    extras: Mapping[str, nn.Module]  # by path
+
+
+Modules = nn.Module | Mapping[str, nn.Module] | WithExtras
 
 # Wrapper classes by name, so that none of them needs importing, with the attribute that holds what they wrap.
 _WRAPPERS = {
@@ -74,6 +82,8 @@ def as_module(model: Modules) -> nn.Module:
     """A mapping's modules go under its names."""
     if isinstance(model, nn.Module):
         return model
+    if isinstance(model, WithExtras):
+        return model.model
     if not isinstance(model, Mapping):
         raise TypeError(f"expected a torch.nn.Module, or a mapping from names to them, got {type(model).__name__}")
     holder = nn.Module()
@@ -86,6 +96,7 @@ def as_module(model: Modules) -> nn.Module:
 
 def take_inventory(model: Modules) -> Inventory:
     modules = dict(_walk(as_module(model), ""))
+    modules.update(model.extras if isinstance(model, WithExtras) else {})
     entries: dict[int, Entry] = {}
     for path, module in modules.items():
         for attribute, param in module._parameters.items():

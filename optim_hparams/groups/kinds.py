@@ -24,7 +24,9 @@ _ENDS_IN_NORM = re.compile(r"Norm(alization)?(\d[dD])?$")
 _STATISTICS = {"rsqrt", "sqrt", "var", "std", "norm", "normalize", "layer_norm", "rms_norm", "group_norm", "batch_norm"}
 _EPSILONS = ("eps", "epsilon", "variance_epsilon")
 _MOST_DECORATORS = 4
-_ADAPTS_AN_EMBEDDING = re.compile(r"(^|\.)\w*_embedding_[AB]\.[^.]+$")  # PEFT's, such as lora_embedding_A.default
+# PEFT's, such as lora_embedding_A.default
+_ADAPTS_AN_EMBEDDING = re.compile(r"(^|\.)(\w*_embedding_[AB]|trainable_tokens_delta)\.[^.]+$")
+_LEARNED_TABLE = re.compile(r"token|emb|prompt|(^|_)pos(ition(al|s)?)?(_|$)")  # such as cls_token or pos_embed
 
 
 def is_vector(param: Tensor) -> bool:
@@ -64,6 +66,11 @@ def once_per_module(test: Callable[[nn.Module], bool]) -> Callable[[nn.Module], 
 
 def is_embedding(alias: Alias) -> bool:
     return isinstance(alias.owner, _EMBEDDINGS) or _ADAPTS_AN_EMBEDDING.search(alias.name) is not None
+
+
+def is_table(alias: Alias) -> bool:
+    """An embedding, or a bare parameter that serves as one, such as a class token."""
+    return is_embedding(alias) or (not is_matrix_layer(alias.owner) and bool(_LEARNED_TABLE.search(alias.attribute)))
 
 
 def is_matrix_layer(module: nn.Module) -> bool:
@@ -114,7 +121,7 @@ class Exemptions:
         if kind == "norm":
             return self._is_norm(alias.owner)
         if kind == "embedding":
-            return is_embedding(alias)
+            return is_table(alias)
         if kind == "transformers":
             return isinstance(alias.owner, nn.LayerNorm) or _TRANSFORMERS_NAMES.search(alias.name.lower()) is not None
         if kind == "super_gradients":

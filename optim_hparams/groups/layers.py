@@ -14,7 +14,7 @@ from .kinds import is_bias, is_embedding, is_norm, once_per_module
 
 # Order of registration decides, except for what is plainly one end of the model.
 _STEM = re.compile(r"(^|\.)(stem|wte|wpe|(cls|class|reg|dist|mask)_tokens?|(pos|patch|tok)\w*_emb\w*|embeddings)(\.|$)")
-HEAD = re.compile(r"(^|\.)(head(_dist)?|lm_head|classifier)(\.|$)")
+HEAD = re.compile(r"(^|\.)(head(_dist)?|lm_heads?|classifiers?)(\.|$)")
 
 
 def _has_params(module: nn.Module) -> bool:

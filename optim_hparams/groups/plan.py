@@ -81,6 +81,7 @@ class Plan(Mapping[str, ParamPlan]):
         self._everything = everything  # the untrainable parameters too
         # On the device and on the host. A recipe knows better.
         self._state_bytes: Callable[[ParamPlan], tuple[int | None, int]] = lambda planned: (None, 0)
+        self._precision: Callable[[ParamPlan], tuple[str, str, str]] = lambda planned: ("", "", "")
         self._params, self._groups = list(params), list(groups)
         self._by_alias = {alias.name: planned for planned in params for alias in planned._entry.aliases}
 
@@ -121,7 +122,8 @@ class Plan(Mapping[str, ParamPlan]):
 
     def __str__(self) -> str:
         lines = [
-            Line(p.name, p.param.numel(), p.lr, p.weight_decay, p.frozen, p.optimizer, p.why) for p in self._params
+            Line(p.name, p.param.numel(), p.lr, p.weight_decay, p.frozen, p.optimizer, p.why, self._precision(p))
+            for p in self._params
         ]
         return render(lines, len(self._groups))
 

@@ -25,6 +25,7 @@ class Line(NamedTuple):
     frozen: bool
     optimizer: str
     why: str
+    precision: tuple[str, str, str]  # the dtype, the rounding and the state
 
 
 def in_units(size: int | None) -> str:
@@ -44,7 +45,8 @@ def render(params: Sequence[Line], group_count: int) -> str:
     table.add_column("parameters")
     for heading in ("tensors", "elements", "lr", "decay"):
         table.add_column(heading, justify="right")
-    table.add_column("why")
+    for heading in ("dtype", "rounding", "state", "why"):
+        table.add_column(heading)
     for row in _fold(params):
         first = row[0]
         cells = [
@@ -53,6 +55,7 @@ def render(params: Sequence[Line], group_count: int) -> str:
             f"{sum(planned.elements for planned in row):,}",
             "frozen" if first.frozen else _span([planned.lr for planned in row]),
             "" if first.frozen else _span([planned.weight_decay for planned in row]),
+            *first.precision,
             (f"{first.optimizer}: " if len(optimizers) > 1 else "") + _merged(_BLOCK, [p.why for p in row], "{}"),
         ]
         table.add_row(*(Text(printable(cell)) for cell in cells))
@@ -77,7 +80,7 @@ def _fold(params: Sequence[Line]) -> list[list[Line]]:
     """One row for the parameters whose names and reasons differ only in a block's number."""
     rows = defaultdict(list)
     for planned in params:
-        rows[_INDEX.sub("#", planned.name), _BLOCK.sub("#", planned.why)].append(planned)
+        rows[_INDEX.sub("#", planned.name), _BLOCK.sub("#", planned.why), planned.precision].append(planned)
     return list(rows.values())
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import glob
+import json
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -13,25 +16,32 @@ from ..groups import Plan
 from ..groups.inventory import Modules, take_inventory
 from ..groups.selection import by_glob
 from ..groups.spec import OptimizerSpec
-from ..optim import Clip
+from ..optim import Clip, FusedOptimizer
 from ..optim.combined import Combined
-from ..optim.options import DEFAULTS, OF_STORAGE
+from ..optim.options import OF_STORAGE
+from .base import default_of
 from .clip import ClipHparams
 from .kernel import KernelHparams
-from .optimizer import KERNEL_OPTIONS, OptimizerHparams, refuse_kernel_options
+from .optimizer import KERNEL_OPTIONS, OptimizerHparams, only_for_fused, refuse_kernel_options
 
 
-def clip_for(model: Modules, plan: Plan, hparams: ClipHparams | None) -> Clip | None:
-    """The recipe's globs reach a tied parameter under all its names. The optimizer knows only the first."""
-    if hparams is None:
+def clip_for(model: Modules, plan: Plan, hparams: ClipHparams | None, across: Any = None) -> Clip | None:
+    """`across` stands in for the recipe's, which cannot name a process group."""
+    if hparams is None and across is None:
         return None
+    hparams = hparams or ClipHparams(threshold=0)
+
+    def names(key: str) -> list[str]:
+        """The recipe's globs reach a tied parameter under all its names. The optimizer knows only the first."""
+        globs = getattr(hparams, key)
+        found = {id(entry.param) for entry in by_glob(take_inventory(model).entries, globs, key)} if globs else set()
+        return [
+            glob.escape(name) for name, planned in plan.items() if not planned.frozen and id(planned.param) in found
+        ]
+
     with under("clip"):
-        found = by_glob(take_inventory(model).entries, hparams.exclude, "exclude") if hparams.exclude else set()
-    excluded = {id(entry.param) for entry in found}
-    names = [planned.name for planned in plan.values() if not planned.frozen and id(planned.param) in excluded]
-    return Clip(
-        hparams.type, hparams.threshold, list(map(glob.escape, names)), hparams.spike_sigma, hparams.spike_window
-    )
+        spikes, split = (hparams.spike_sigma, hparams.spike_window), names("split") if hparams.split else None
+        return Clip(hparams.type, hparams.threshold, names("exclude"), *spikes, across or hparams.across, split)
 
 
 def assemble(
@@ -51,10 +61,9 @@ def assemble(
         with under("kernel"):
             refuse_kernel_options(" + ".join(spec.name for spec in groups_of), options)
     unfused = " + ".join(spec.name for spec in groups_of if not optimizers[spec]._is_fused())
-    ignored = " or ".join(name for name in OF_STORAGE if options[name] != DEFAULTS[name])
+    ignored = " or ".join(only_for_fused({name: options[name] for name in OF_STORAGE}))
     if unfused and ignored:
-        message = f"{unfused} is not fused, so its parameters do not get the kernel's {ignored}"
-        warnings.warn(f"{message}. In 16-bit weights, most of its updates may be rounded away", stacklevel=3)
+        warnings.warn(f"{unfused} is not fused, so its parameters do not get the kernel's {ignored}", stacklevel=3)
     if len(groups_of) == 1:
         ((spec, groups),) = groups_of.items()
         limit = {} if kernel.max_skips is None else {"max_skips": kernel.max_skips}
@@ -63,4 +72,16 @@ def assemble(
         optimizers[spec]._construct(groups, options if optimizers[spec]._is_fused() else {})
         for spec, groups in groups_of.items()
     ]
-    return Combined(members, clip, kernel.nonfinite, max_skips=kernel.max_skips)
+    return Combined(members, clip, kernel.nonfinite, max_skips=kernel.max_skips, rounding=kernel.rounding)
+
+
+def as_in_a_rule(optimizers: Mapping[OptimizerSpec, OptimizerHparams]) -> dict[str, str]:
+    """Under the tag that its checkpoints have, each optimizer as a group rule would name it."""
+    written = {}
+    for spec, hparams in optimizers.items():
+        defaults = {field.name: default_of(field) for field in dataclasses.fields(hparams)}
+        changed = {name: value for name, value in hparams._values().items() if value != defaults[name]}
+        cls = hparams.optimizer_cls
+        tag = cls.rule.name if issubclass(cls, FusedOptimizer) else cls.__name__
+        written[tag] = json.dumps({spec.name: changed}, default=repr)
+    return written

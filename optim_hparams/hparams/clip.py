@@ -12,6 +12,7 @@ from .schedule import SchedulerHparams
 from .schedule_registry import read_schedules, schedule_path, scheduler_registry, write_schedules
 
 _SPIKE_HELP = "If set, skip a step whose norm is this many standard deviations above the latest norms' mean."
+_ACROSS_HELP = "world if the ranks hold different parameters, or rank if each trains its own model. Unset: replicas."
 
 
 @dataclass
@@ -26,6 +27,8 @@ class ClipHparams(CheckedHparams):
     scheduler: Optional[list[SchedulerHparams]] = described("Scales the threshold over the run.", None)  # noqa: UP045
     spike_sigma: Optional[float] = described(_SPIKE_HELP, None)  # noqa: UP045
     spike_window: int = described("How many of the latest norms a spike is judged against.", Clip.spike_window)
+    across: Optional[str] = described(_ACROSS_HELP, None)  # noqa: UP045
+    split: list[str] = described("Globs of the parameters that differ across the ranks. Empty: all do.", [])
 
     def __post_init__(self) -> None:
         with under("scheduler"):
@@ -40,11 +43,16 @@ class ClipHparams(CheckedHparams):
                     problem = "at 0, it takes the threshold to 0, which would erase every gradient. Set it above 0"
                     raise ConfigError(problem, [*schedule_path(self.scheduler or (), index), key])
         super().__post_init__()
-        self.type = self.initialize_object().type
+        checked = Clip(self.type, self.threshold, self.exclude, self.spike_sigma, self.spike_window, self.across)
+        self.type, self.across = checked.type, checked.across  # type: ignore[assignment]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"split": [], **state})  # an earlier release's pickle lacks it
 
     def initialize_object(self) -> Clip:
         """The plain `Clip` for an optimizer with named parameters. Only a recipe's scheduler applies `scheduler`."""
-        return Clip(self.type, self.threshold, self.exclude, self.spike_sigma, self.spike_window)
+        spikes = self.spike_sigma, self.spike_window
+        return Clip(self.type, self.threshold, self.exclude, *spikes, self.across, self.split or None)
 
 
 def read_clip(data: Any) -> ClipHparams | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Optional
 
 from .._decode import as_list
@@ -13,7 +13,7 @@ from ..groups.roles import KINDS
 from ..groups.spec import GroupsSpec, OptimizerSpec, RuleSpec
 from ..optim.options import OF_STORAGE, read_option
 from .base import CheckedHparams, annotations_of, described, from_data, read_keys
-from .optimizer import OptimizerHparams
+from .optimizer import FusedHparams, OptimizerHparams
 from .registration import optimizer_registry
 
 # ruff: noqa: UP045  # yahp takes no `X | None`
@@ -115,6 +115,11 @@ class Grouping:
             with under("rules", name):
                 spec, self.rules[name] = self._read_rule(name, data, own[name])
             specs.append(spec)
+        if isinstance(optimizer, FusedHparams) and optimizer.ema_decay is not None:
+            averaging = {"ema_decay": optimizer.ema_decay, "ema_warmup": optimizer.ema_warmup}
+            for other_spec, other in self.optimizers.items():  # the average is of the whole model
+                if isinstance(other, FusedHparams) and other.ema_decay is None:
+                    self.optimizers[other_spec] = replace(other, **averaging)  # type: ignore[arg-type]
         if not hparams.apply_lr_mult_to_wd:
             for optimizer_spec in self.optimizers:
                 check_separable_decay(optimizer_spec, dict(optimizer_spec.settings))

@@ -12,7 +12,7 @@ class KernelHparams(CheckedHparams):
     """How the step is carried out."""
 
     backend: str = described("auto, cpu, triton or torch. auto takes the device's kernel.", DEFAULTS["backend"])
-    rounding: str = described("nearest, stochastic or kahan, for bf16 and fp16 weights.", DEFAULTS["rounding"])
+    rounding: str = described("auto (stochastic), kahan or nearest, for bf16 and fp16 weights.", DEFAULTS["rounding"])
     state_dtype: str = described("auto, fp32, bf16 or 8bit. auto is fp32 for 16-bit weights.", DEFAULTS["state_dtype"])
     nonfinite: str = described("auto, skip, raise or propagate. auto skips when clipping.", DEFAULTS["nonfinite"])
     max_skips: Optional[int] = described("If set, raise after this many skipped steps in a row.", None)  # noqa: UP045

@@ -1,4 +1,4 @@
-"""How much state an optimizer will keep for a parameter, found by stepping one that has a shape and no memory."""
+"""How a parameter and its state will be held. The size is found by stepping one that has a shape and no memory."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from ..compiler import storage
+from ..compiler.program import HALF_DTYPES
 from ..compiler.trace import state_layouts
 from ..groups.plan import GroupPlan, ParamPlan
 from ..groups.spec import OptimizerSpec
 from ..optim.options import OF_STORAGE
+from ..params.state import Storage
 from ..rules.value import Per
 from ..schedules import fields
 from .kernel import KernelHparams
@@ -24,6 +26,36 @@ from .schedule import SchedulerHparams
 Bytes = tuple[int | None, int]  # on the device and on the host
 
 
+def precision_of(
+    optimizers: Mapping[OptimizerSpec, OptimizerHparams], kernel: KernelHparams, planned: ParamPlan
+) -> tuple[str, str, str]:
+    """The parameter's dtype, its rounding and the dtype of its state, as a plan shows them."""
+    param, group = planned.param, planned._group
+    if planned.frozen:
+        return _name_of(param.dtype), "", ""
+    held = _storage_of(group, kernel)
+    rounding, is_fused = held.rounding_for(param.dtype), optimizers[group.optimizer]._is_fused()
+    state = held.dtype_for(param) if is_fused else _given_dtype(param.dtype, held)
+    return _name_of(param.dtype), rounding if param.dtype in HALF_DTYPES else "-", _name_of(state)
+
+
+def _storage_of(group: GroupPlan, kernel: KernelHparams) -> Storage:
+    return Storage(*(group.settings.get(name, getattr(kernel, name)) for name in OF_STORAGE))
+
+
+def _given_dtype(dtype: torch.dtype, held: Storage) -> torch.dtype:
+    """That in which another library's optimizer sees a parameter."""
+    return dtype if held.rounding_for(dtype) == "nearest" else torch.float32
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return (
+        "8bit"
+        if dtype == torch.uint8
+        else str(dtype).removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
+    )
+
+
 def state_bytes(
     optimizers: Mapping[OptimizerSpec, OptimizerHparams], kernel: KernelHparams, schedules: Sequence[SchedulerHparams]
 ) -> Callable[[ParamPlan], Bytes]:
@@ -31,7 +63,9 @@ def state_bytes(
 
     @functools.cache
     def measured(group: GroupPlan, shape: torch.Size, dtype: torch.dtype) -> Bytes:
-        hparams, param = optimizers[group.optimizer], torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+        hparams = optimizers[group.optimizer]
+        dtype = dtype if hparams._is_fused() else _given_dtype(dtype, _storage_of(group, kernel))
+        param = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
         param.grad = torch.empty_like(param)
         options = {name: getattr(kernel, name) for name in OF_STORAGE} if hparams._is_fused() else {}
         with warnings.catch_warnings():

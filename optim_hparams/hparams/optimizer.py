@@ -21,9 +21,10 @@ from ..checkpoint.saving import hide_group_names, keep_group_names
 from ..groups.spec import OptimizerSpec
 from ..optim import FusedOptimizer, recording
 from ..optim.clip import as_clip
-from ..optim.combined import Combined
+from ..optim.combined import Combined, needs_closure
 from ..optim.options import ADD_ONS, DEFAULTS, OF_STORAGE, OPTIONS, read_option
 from ..params.naming import split_named
+from ..params.widening import to_widen
 from .base import CheckedHparams, default_of, described
 from .signature import help_for
 
@@ -66,8 +67,15 @@ class OptimizerHparams(CheckedHparams):
         optimizer = self._construct(groups, {})
         clip, nonfinite = as_clip(options.get("clip")), read_option("nonfinite", options.get("nonfinite", "auto"))
         is_held = any(group.get("lr_mult") == 0 for group in optimizer.param_groups)
-        if (clip and clip.is_on) or nonfinite in ("skip", "raise") or is_held or options.get("max_skips"):
-            return Combined([optimizer], clip, nonfinite, max_skips=options.get("max_skips"))
+        rounding = read_option("rounding", options.get("rounding", "auto"))
+        rounds = bool(to_widen(optimizer, rounding))
+        if rounds and needs_closure(optimizer):
+            raise ConfigError(
+                f"{self.optimizer_cls.__name__} runs the model inside its step, so its small updates of 16-bit weights "
+                "would be rounded away. Keep the weights in fp32, or accept that with rounding='nearest'"
+            )
+        if (clip and clip.is_on) or nonfinite in ("skip", "raise") or is_held or rounds or options.get("max_skips"):
+            return Combined([optimizer], clip, nonfinite, max_skips=options.get("max_skips"), rounding=rounding)
         optimizer.recording = functools.partial(_recording, weakref.ref(optimizer))  # type: ignore[attr-defined]
         optimizer.register_state_dict_post_hook(hide_group_names)
         optimizer.register_load_state_dict_pre_hook(keep_group_names)
@@ -171,10 +179,15 @@ class FusedHparams(OptimizerHparams):
     ema_warmup: bool = described(help_for(FusedOptimizer, "ema_warmup"), False)
 
 
+def only_for_fused(options: Mapping[str, Any]) -> list[str]:
+    """Those of the options whose values another library's optimizer cannot be given."""
+    given = {key: read_option(key, options[key]) for key in KERNEL_OPTIONS if key in options}
+    return [key for key, value in given.items() if value not in (DEFAULTS[key], "nearest", "stochastic")]
+
+
 def refuse_kernel_options(name: str, options: Mapping[str, Any]) -> None:
-    for key in KERNEL_OPTIONS:
-        if key in options and read_option(key, options[key]) != DEFAULTS[key]:
-            raise ConfigError(f"{name} is not a fused optimizer, so this would have no effect", [key])
+    for key in only_for_fused(options):
+        raise ConfigError(f"{name} is not a fused optimizer, so this would have no effect", [key])
 
 
 def _recording(optimizer: Callable[[], Any]) -> Any:

@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import lightning
@@ -15,6 +16,7 @@ from .._errors import ConfigError
 from ..groups.inventory import Modules
 from ..optim.averaging import reshard
 from ..recipe import Recipe, as_recipe
+from .lr_finder import LrRatios
 
 __all__ = ["configure_optimizers"]
 
@@ -28,6 +30,7 @@ def configure_optimizers(
     monitor: str = "val_loss",
     model: Modules | None = None,
     total_steps: int | None = None,
+    averaged: bool = False,
 ) -> Any:
     """What the module's own `configure_optimizers` returns. The trainer decides the run's length and the sizes.
 
@@ -39,6 +42,7 @@ def configure_optimizers(
         monitor: The logged metric that a `plateau` schedule is fed after each validation.
         model: The submodule that the recipe is for, or a mapping of some. Return a list of such results for several.
         total_steps: How often this optimizer will step, where the trainer cannot know.
+        averaged: Validate on the averages that `ema_decay` keeps. Checkpoints keep the live weights.
     """
     recipe, trainer = as_recipe(recipe), module.trainer
     if trainer.gradient_clip_val and recipe.clip is not None and recipe.clip.threshold:
@@ -47,8 +51,10 @@ def configure_optimizers(
     estimate = sizes["total_steps"] if total_steps is None else None
     sizes["total_steps"] = total_steps or estimate
     optimizer, scheduler = recipe._build_for_trainer(module if model is None else model, sizes, resume)
-    companion = _Companion(scheduler, monitor, _prefix(module, model), estimate)
+    companion = _Companion(scheduler, monitor, _prefix(module, model), estimate, averaged)
     callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+    earlier = next((callback.lr_ratios for callback in callbacks if companion.replaces(callback)), None)
+    companion.lr_ratios = LrRatios(trainer, scheduler, earlier)
     callbacks[:] = [companion, *(own for own in callbacks if not companion.replaces(own))]
     stepped = {"scheduler": scheduler, "interval": "step"} if module.automatic_optimization else scheduler
     return {"optimizer": optimizer, "lr_scheduler": stepped}
@@ -98,7 +104,12 @@ class _Hook:
 class _Companion(lightning.Callback):
     """Logs the main lr and the gradient norm, feeds a plateau schedule, and sets a schedule-free optimizer's mode."""
 
-    def __init__(self, scheduler: Any, monitor: str, prefix: str, estimated_steps: int | None) -> None:
+    lr_ratios: LrRatios
+
+    def __init__(self, scheduler: Any, monitor: str, prefix: str, estimated_steps: int | None, averaged: bool) -> None:
+        if averaged:
+            scheduler.optimizer._require_averages()
+        self._validates_averages, self._validation = averaged, ExitStack()
         self._scheduler, self._optimizer, self._monitor, self._prefix = scheduler, scheduler.optimizer, monitor, prefix
         self._estimated_steps = estimated_steps
         self._lr: float | None = None  # of the step that this batch has taken, if it has
@@ -115,6 +126,7 @@ class _Companion(lightning.Callback):
         return isinstance(other, _Companion) and (other._prefix == self._prefix or "" in (other._prefix, self._prefix))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.lr_ratios.take_suggestion()
         if self._scheduler.needs_metric and not trainer.enable_validation:
             raise ConfigError("the plateau schedule needs validation to feed it: add a validation_step and its loader")
         if self._follows_estimate and trainer.max_steps == self._estimated_steps and len(trainer.optimizers) > 1:
@@ -164,8 +176,11 @@ class _Companion(lightning.Callback):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._show_average()
+        if self._validates_averages:
+            self._validation.enter_context(self._optimizer.averaged(pl_module))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._validation.close()
         if self._scheduler.needs_metric and trainer.state.fn == "fit" and not trainer.sanity_checking:
             if self._monitor not in trainer.callback_metrics:
                 raise ConfigError(f"the plateau schedule needs the metric {self._monitor!r}: log it, or pass monitor=")
@@ -173,6 +188,7 @@ class _Companion(lightning.Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._is_in_batch = False
+        self._validation.close()
         self._show_average()
         if self._saving_hook is not None:
             self._saving_hook.remove()

@@ -53,7 +53,7 @@ def _coefficients(group: Group, step: int) -> Coefficients:
 
 
 def _direction(param: Any, grad: Value, state: Any, c: Any) -> Value:
-    least = c.least_root if c.has_least_root else torch.finfo(param.dtype).eps
+    least = c.least_root if c.has_least_root else torch.finfo(torch.promote_types(param.dtype, torch.float32)).eps
     if param.ndim >= 2:
         state.row_var = _averaged(state.row_var, mean(grad * grad, "row"), c)
         state.col_var = _averaged(state.col_var, mean(grad * grad, "column"), c)
@@ -110,7 +110,7 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
         lr: The largest step, as a share of the weights' root mean square.
         beta2_decay: The power of the step count that gives the newest gradient's share in the averages.
         eps: The least root of the variance, and the least root mean square of the weights. Unset, they are the
-            epsilon of the parameter's dtype, and 0.001.
+            epsilon of the arithmetic, which is at least fp32, and 0.001.
         d: The largest root mean square of the update before lr.
         weight_decay: Each step multiplies the weights by 1 - lr * weight_decay.
         maximize: Ascend instead of descending.

@@ -17,7 +17,6 @@ from .adafactor import Adafactor, AdafactorHF
 from .adam import Adam, AdamW, RAdam
 from .ademamix import AdEMAMix
 from .base import ClippingOptimizer
-from .clip import as_clip
 from .fused import FusedOptimizer
 from .lamb import LARS, Lamb
 from .lion import Lion
@@ -76,7 +75,7 @@ def _apply_to_ours(optimizer: ClippingOptimizer, options: Mapping[str, Any]) -> 
         if name != "clip" and now != (read_option(name, value) if name in DEFAULTS else value):
             raise ConfigError(f"this {type(optimizer).__name__} is ours already: give it to its constructor", [name])
     if "clip" in options:
-        optimizer.clip = as_clip(options["clip"])
+        optimizer.clip = options["clip"]
 
 
 def _entry_for(optimizer: Optimizer) -> Foreign:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,13 +18,14 @@ from .._numbers import number, whole_number
 from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.restorer import Request, Restorer
 from ..checkpoint.saving import hide_group_names
+from ..compiler.averaging import AVERAGE, OF_BUFFER
 from ..params.flattening import BY_REPLACING, Outlines
 from ..step.gather import FusedPart
 from ..step.jobs import Part, Policy
 from ..step.record import Record
 from ..step.skipping import skipped_steps
 from ..step.stepper import Stepper
-from .averaging import averaged_weights
+from .averaging import Buffers, check_averages, swapped_in
 from .clip import Clip, Clipping, as_clip
 from .in_backward import stepping_in_backward
 from .options import read_option
@@ -67,6 +68,9 @@ class ClippingOptimizer(Optimizer):
     _whose_hparams: str | None = None  # what `load_state_dict` takes for `hparams` if it is not told
     _hparams_keyword: str | None = "hparams"  # the argument by which the user can choose that, if there is one
     _shows_averages = False
+    _buffers = Buffers()
+    _averaging: list[bool] | None = None  # for each group, whether it kept an average at the last step
+    _rule_optimizers: Mapping[str, str] = {}  # see `Request`
 
     def _start(self, clip: Clip | float | None, nonfinite: str, max_skips: int | None) -> None:
         """Call once the groups exist."""
@@ -103,7 +107,7 @@ class ClippingOptimizer(Optimizer):
 
     @clip.setter
     def clip(self, clip: Clip | float | None) -> None:
-        clip = as_clip(clip)
+        clip = as_clip(clip, self.clip)
         self._check_sees_whole_model(clip)
         self._clipping.assign(clip, self.param_groups)
 
@@ -152,7 +156,41 @@ class ClippingOptimizer(Optimizer):
                 self._stepper.record.begin_step(self.param_groups)
             self._stepper.step(parts, self.param_groups, policy)
             self._note_memory()
+            self._tend_averages(parts)
         return loss
+
+    def average_buffers(self, model: torch.nn.Module) -> None:
+        """Have `ema_decay` cover the model's floating-point buffers too, such as BatchNorm's statistics.
+
+        A recipe does this itself. Otherwise call it before the first step, and before loading a checkpoint.
+        """
+        self._buffers = Buffers(model)
+
+    def _require_averages(self) -> None:
+        if not any(member._averages() for member in self._members_that_are_fused()):
+            raise ConfigError("no average of the weights is kept: give the optimizer an ema_decay", ["averaged"])
+
+    def _state_with_buffers(self) -> dict[str, Any]:
+        """The state that holds the buffers' averages: that of the first fused parameter."""
+        groups = (group for member in self._members_that_are_fused() for group in member.param_groups)
+        return next((self.state[param] for group in groups for param in group["params"]), {})
+
+    def _tend_averages(self, parts: Sequence[Part]) -> None:
+        """After a step, drop the averages that have been paused, and advance those of the buffers."""
+        groups = [settings for part in parts if isinstance(part, FusedPart) for settings in part.settings]
+        decays = [group["add_ons"].get("ema_decay") for group in groups]
+        if (averaging := [decay is not None for decay in decays]) != self._averaging:
+            self._averaging = averaging
+            paused = (
+                group for group, decay in zip(groups, decays) if decay is None and "ema_decay" in group["add_ons"]
+            )
+            for state in (self.state.get(param, {}) for group in paused for param in group["params"]):
+                state.pop(AVERAGE, None)
+                for key in [key for key in state if str(key).startswith(OF_BUFFER) and not any(averaging)]:
+                    del state[key]
+        if any(averaging) and self._buffers.floats():
+            decay = next(filter(None, decays), 0.0)
+            self._buffers.advance(self._state_with_buffers(), decay, self._stepper.proceeded)
 
     @contextmanager
     def recording(self) -> Iterator[Record]:
@@ -178,10 +216,9 @@ class ClippingOptimizer(Optimizer):
             raise RuntimeError(f"the averages cannot reach the model, since {BY_REPLACING}")
         members = self._members_that_are_fused()
         averages = [average for member in members for average in member._averages()]
-        with (
-            self._stepper.busy("averaged()", why, self.param_groups),
-            averaged_weights(averages, self.param_groups, self.state, model),
-        ):
+        check_averages(averages, self.param_groups, self.state, self._buffers, model)
+        of_buffers = self._buffers.averages_in(self._state_with_buffers()) if self.state else []
+        with self._stepper.busy("averaged()", why, self.param_groups), swapped_in(averages, of_buffers, model):
             try:
                 for member in members:
                     member._shows_averages = True
@@ -199,9 +236,10 @@ class ClippingOptimizer(Optimizer):
         why = "inside `stepping_in_backward()`, which takes the place of step() and ends when all have stepped"
         with (
             self._stepper.busy("stepping_in_backward()", why, self.param_groups),
-            stepping_in_backward(self, self._stepper, self._parts, self._policy),
+            stepping_in_backward(self, self._stepper, self._parts, self._policy) as parts,
         ):
             yield
+        self._tend_averages(parts)
 
     def _memory(self) -> dict[str, Any]:
         spike_sigma = self.clip.spike_sigma if self.clip else None
@@ -223,9 +261,14 @@ class ClippingOptimizer(Optimizer):
             records=self._stepper.record is not None,
             reports_norm=self._reports_norm,
         )
+        self._clipping.follow(self.param_groups)
+        if clip is not None and clip.across is not None:
+            policy = policy._replace(across=clip.process_group, split=self._clipping.split)
+        elif self.nonfinite != "propagate" or (clip and (clip.spike_sigma or (clip.threshold and clip.type == "norm"))):
+            policy = policy._replace(assumes_replicas=True)
         if clip is None or not clip.is_on:
             return policy
-        excluded = self._clipping.excluded(self.param_groups)
+        excluded = self._clipping.excluded
         policy = policy._replace(excluded=excluded, spike_sigma=clip.spike_sigma, spike_window=clip.spike_window)
         if clip.threshold == 0:
             return policy
@@ -293,15 +336,29 @@ class ClippingOptimizer(Optimizer):
             state_dict = pre_hook(self, state_dict) or state_dict
         with self._stepper.at_rest(self.param_groups, "load_state_dict()"), torch.no_grad():
             clip = self.clip.threshold if self.clip is not None and self.clip.type == "norm" else None
-            request = Request(hparams or self._whose_hparams, strict, rename, clip, self._hparams_keyword)
-            load_checkpoint(self._restorers(), self.param_groups, self.state, state_dict, request, self._stepper.recall)
+            request = Request(
+                hparams or self._whose_hparams,
+                strict,
+                rename,
+                clip,
+                self._hparams_keyword,
+                self._buffers.floats(),
+                self._rule_optimizers,
+            )
+            load_checkpoint(self._restorers(), self.param_groups, self.state, state_dict, request, self._recall)
             self._note_memory()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
+    def _recall(self, first_group: Mapping[str, Any], buffer_averages: dict[str, Tensor]) -> None:
+        self._stepper.recall(first_group)
+        self._averaging = None
+        if buffer_averages:
+            self._state_with_buffers().update(buffer_averages)
+
     def __getstate__(self) -> dict[str, Any]:
         with self._stepper.at_rest(self.param_groups, "copying or pickling the optimizer"):
-            self._clipping.excluded(self.param_groups)
+            self._clipping.follow(self.param_groups)
             for member in self._members_that_are_fused():
                 member._in_flight.wait()
             return {**copyable_attributes(self), "_clip": self.clip, "_memory": self._memory()}

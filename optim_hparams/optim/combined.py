@@ -16,6 +16,7 @@ from ..checkpoint.restorer import Restorer
 from ..checkpoint.saving import joined_checkpoint
 from ..checkpoint.unfused import UnfusedRestorer
 from ..params.naming import placeholder_names
+from ..params.widening import to_widen, widened
 from ..step.jobs import Part
 from ..step.unfused import UnfusedPart
 from .base import ClippingOptimizer, copyable_attributes
@@ -42,7 +43,10 @@ class Combined(ClippingOptimizer):
         nonfinite: Likewise.
         fuse: Whether fused members clip inside their kernels, which bypasses their own `step` and its hooks.
         max_skips: As for a fused optimizer.
+        rounding: For the 16-bit weights of other libraries' optimizers. `nearest` leaves it to them.
     """
+
+    rounding = "nearest"
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class Combined(ClippingOptimizer):
         nonfinite: str = "auto",
         fuse: bool = True,
         max_skips: int | None = None,
+        rounding: str = "nearest",
     ) -> None:
         for member in members:
             if needs_closure(member):
@@ -62,7 +67,7 @@ class Combined(ClippingOptimizer):
         shared = {key: value for key, value in members[0].defaults.items() if all(key in m.defaults for m in members)}
         # Optimizer.__init__ would make groups of its own; this sets up only the hooks.
         Optimizer.__setstate__(self, {"defaults": shared})
-        self._members, self._fuse = list(members), fuse
+        self._members, self._fuse, self.rounding = list(members), fuse, rounding
         self._groups = [group for member in members for group in member.param_groups]
         self._hand_out()
         self._start(clip, nonfinite, max_skips)
@@ -134,7 +139,8 @@ class Combined(ClippingOptimizer):
     def _parts(self) -> list[Part]:
         parts: list[Part] = []
         for member in self._hand_out():
-            parts += member._parts() if self._fuse and isinstance(member, FusedOptimizer) else [UnfusedPart(member)]
+            is_fused = self._fuse and isinstance(member, FusedOptimizer)
+            parts += member._parts() if is_fused else [UnfusedPart(member, self.rounding)]  # type: ignore[attr-defined]
         return parts
 
     def _members_that_are_fused(self) -> list[FusedOptimizer]:
@@ -144,7 +150,7 @@ class Combined(ClippingOptimizer):
         restorers: list[Restorer] = []
         for number, member in enumerate(self._hand_out()):
             is_ours = isinstance(member, ClippingOptimizer)
-            restorers += member._restorers() if is_ours else [UnfusedRestorer(member, number)]  # type: ignore[attr-defined]
+            restorers += member._restorers() if is_ours else [UnfusedRestorer(member, number, self.rounding)]  # type: ignore[attr-defined]
         return restorers
 
     def _checkpoint(self) -> dict[str, Any]:
@@ -152,10 +158,24 @@ class Combined(ClippingOptimizer):
 
     def __getattr__(self, name: str) -> Any:
         members = () if name.startswith("_") else self._members
-        methods = [method for member in members if callable(method := getattr(member, name, None))]
-        if not methods:
+        owners = [member for member in members if callable(getattr(member, name, None))]
+        if not owners:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return methods[0] if len(methods) == 1 else lambda *args, **kwargs: [m(*args, **kwargs) for m in methods]
+
+        def call_each(*args: Any, **kwargs: Any) -> Any:
+            results = [self._call(owner, name, args, kwargs) for owner in owners]
+            return results[0] if len(results) == 1 else results
+
+        return call_each
+
+    def _call(self, member: Optimizer, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A method such as `eval` may change the weights, and must find them in the dtype of their state."""
+        params = [] if isinstance(member, FusedOptimizer) else to_widen(member, self.rounding)
+        with widened(member, params) as copies:
+            result = getattr(member, name)(*args, **kwargs)
+        for param, copy in zip(params, copies):
+            param.detach().copy_(copy.detach())
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         # torch copies only an optimizer's defaults, groups and state, but some classes keep settings elsewhere.

@@ -72,7 +72,7 @@ class FusedOptimizer(ClippingOptimizer):
         nonfinite: `skip`, `raise` or `propagate`; `auto` skips when clipping and propagates otherwise.
         max_skips: If set, raise `TooManySkipsError` after this many skipped steps in a row.
         backend: `cpu`, `triton` or `torch`; `auto` takes the device's kernel, and `torch` where that cannot serve.
-        rounding: `nearest`, `stochastic` or `kahan`, for bf16 and fp16 weights.
+        rounding: `stochastic`, `kahan` or `nearest`, for bf16 and fp16 weights; `auto` is the first.
         state_dtype: `fp32`, `bf16` or `8bit`; `auto` is the parameter's dtype, and fp32 for 16-bit parameters.
         offload: Keep the state of GPU parameters in pinned host memory.
         maximize: Ascend instead of descending.

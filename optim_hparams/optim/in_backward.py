@@ -109,13 +109,13 @@ class _Collector:
 @contextmanager
 def stepping_in_backward(
     optimizer: Optimizer, stepper: Stepper, get_parts: Callable[[], Sequence[Part]], get_policy: Callable[[], Policy]
-) -> Iterator[None]:
+) -> Iterator[Sequence[Part]]:
     """torch's step hooks run once, around the whole block."""
     groups = optimizer.param_groups
     check_can_step_in_backward(get_parts(), get_policy(), groups)
     _call_step_hooks(optimizer, "pre")
     parts: Any = get_parts()  # only now, since a hook may have changed a setting
-    collector = _Collector(stepper, parts, groups, get_policy())
+    collector = _Collector(stepper, parts, groups, get_policy()._replace(across=None))
     if stepper.record is not None:
         stepper.record.begin_step(groups)
     try:
@@ -124,7 +124,7 @@ def stepping_in_backward(
                 if param.requires_grad:
                     hook = functools.partial(collector.take, place)
                     hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
-            yield
+            yield parts
         collector.step_the_rest()
     except BaseException as error:
         collector.give_back()

@@ -12,7 +12,7 @@ from .clip import Clip
 
 CHOICES = {
     "backend": BACKENDS,
-    "rounding": ("nearest", "stochastic", "kahan"),
+    "rounding": ("auto", "nearest", "stochastic", "kahan"),
     "state_dtype": ("auto", "fp32", "bf16", "8bit"),
     "nonfinite": ("auto", "skip", "raise", "propagate"),
 }

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 
 def _coefficients(group: Group, step: int) -> Coefficients:
-    (beta1, beta2), d, k = group["betas"], group["d"], group["k"] + 1
+    (beta1, beta2), d = group["betas"], group["d"]
+    k = min(step, group["k"] + 1)  # a parameter that starts late has taken fewer steps than the optimizer
     correction = math.sqrt(1 - beta2**k) / (1 - beta1**k) if group["use_bias_correction"] else 1.0
     step_size = d * group["lr"] * correction
     beta3 = math.sqrt(beta2) if group["beta3"] is None else group["beta3"]

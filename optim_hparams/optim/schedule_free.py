@@ -31,6 +31,8 @@ from .options import TorchOptions
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_TRAINED = "train_weight"  # `y`, kept in evaluation because the way back from `x` would round it
+
 
 def _coefficients(group: Group, step: int) -> Coefficients:
     (beta1, beta2), k = group["betas"], group["k"] + 1
@@ -41,7 +43,7 @@ def _coefficients(group: Group, step: int) -> Coefficients:
     return {
         **{name: group[name] for name in ("eps", "weight_decay")},
         **{"lr": lr, "lr_max": lr_max, "weight_sum": weight_sum, "share": weight / weight_sum if weight_sum else 0.0},
-        **{"beta1": beta1, "beta2": beta2, "correction": 1 / (1 - beta2**k)},
+        **{"beta1": beta1, "beta2": beta2, "correction": 1 / (1 - beta2 ** min(step, k))},
     }
 
 
@@ -52,6 +54,14 @@ def _direction(param: Value, grad: Value, state: Any, c: Any) -> Value:
     towards_z = c.share * (param - state.z)
     state.z = state.z - c.lr * heading
     return towards_z + c.lr * (1 - c.beta1 * (1 - c.share)) * heading
+
+
+def _between(weight: Tensor, z: Tensor, share: float) -> Tensor:
+    return weight.detach().to(z.dtype).lerp(z.to(weight.device), share)
+
+
+def _average_of(trained: Tensor, z: Tensor, group: Group) -> Tensor:
+    return _between(trained, z, 1 - 1 / group["betas"][0])
 
 
 class AdamWScheduleFree(FusedOptimizer):
@@ -117,19 +127,27 @@ class AdamWScheduleFree(FusedOptimizer):
             if group["train_mode"] != train_mode and not self._shows_averages:
                 with uninterrupted(), torch.no_grad():
                     for param in group["params"]:
-                        if (other := self._in_other_mode(group, param)) is not None:
-                            param.copy_(other)
+                        if self.state.get(param, {}).get("z") is not None:
+                            (self._to_train_mode if train_mode else self._to_eval_mode)(group, param)
                     group["train_mode"] = train_mode
 
-    def _in_other_mode(self, group: Group, param: Tensor) -> Tensor | None:
-        if (z := self.state.get(param, {}).get("z")) is None:
-            return None
-        beta1 = group["betas"][0]
-        return param.detach().to(z.dtype).lerp(z.to(param.device), 1 - 1 / beta1 if group["train_mode"] else 1 - beta1)
+    def _to_eval_mode(self, group: Group, param: Tensor) -> None:
+        state = self.state[param]
+        state[_TRAINED] = param.detach().clone()
+        param.copy_(_average_of(param, state["z"], group))
+
+    def _to_train_mode(self, group: Group, param: Tensor) -> None:
+        z, kept = self.state[param]["z"], self.state[param].pop(_TRAINED, None)
+        trained = _between(param, z, 1 - group["betas"][0])
+        if kept is not None and kept.shape == param.shape:  # it holds, unless other weights have been loaded since
+            kept = kept.to(param.device, param.dtype)
+            trained = torch.where(_average_of(kept, z, group).to(param.dtype) == param, kept, trained)
+        param.copy_(trained)
 
     def _averages(self) -> list[Average]:
         def x_of(group: Group, param: Tensor) -> Tensor | None:
-            return self._in_other_mode(group, param) if group["train_mode"] else None
+            z = self.state.get(param, {}).get("z")
+            return _average_of(param, z, group) if group["train_mode"] and z is not None else None
 
         others = (group for group in self._groups() if group["ema_decay"] is None)
         return [*super()._averages(), *(Average(group, functools.partial(x_of, group)) for group in others)]

@@ -13,7 +13,7 @@ from ..backends.memory import is_backed, is_dense, is_plain, repeats_elements, s
 from ..compiler.program import HALF_DTYPES, Program
 from .sharding import is_dtensor, placed_like
 
-_FLOATS = (torch.float32, torch.float64, *HALF_DTYPES)
+FLOATS = (torch.float32, torch.float64, *HALF_DTYPES)
 
 
 def local(tensor: Any) -> Any:
@@ -54,7 +54,7 @@ def check_parameter(param: Tensor) -> None:
     if param.layout != torch.strided:
         raise ValueError(f"it is stored as {param.layout}, and only dense parameters can be stepped. Use .to_dense()")
     weight = local(param)
-    if weight.dtype not in _FLOATS:
+    if weight.dtype not in FLOATS:
         raise ValueError(f"it is {weight.dtype}; fp64, fp32, bf16 and fp16 can be stepped")
     if repeats_elements(weight):
         raise ValueError("it is an expanded view, whose elements share memory")
@@ -67,7 +67,7 @@ def check_gradient(grad: Tensor, weight: Tensor, needs_dense: str | None) -> Non
     """`needs_dense` names the optimizer, if that takes no sparse gradients."""
     if grad.layout != torch.strided and (needs_dense or not grad.is_sparse):
         raise RuntimeError(f"its gradient is sparse, which {needs_dense or 'this optimizer'} does not take; SGD does")
-    if grad.dtype not in _FLOATS:
+    if grad.dtype not in FLOATS:
         raise ValueError(f"its gradient is {grad.dtype}; fp64, fp32, bf16 and fp16 can be stepped")
     if grad.shape != weight.shape or grad.device != weight.device:
         raise ValueError(f"it is {describe(weight)}, but its gradient is {describe(grad)}")

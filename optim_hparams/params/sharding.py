@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..backends.ledger import to_device
 from ..backends.runner import LocalSum
+from ..compiler.columns import OVERFLOW_SCALE
 from ..rules.rule import Group
 from ..rules.value import Per
 
@@ -86,7 +87,7 @@ class Shards:
 
     def __init__(self) -> None:
         self._specs: list[Any] = []
-        self._shares: dict[Any, Tensor] = {}  # by mesh: for each slot 1 / replicas, or 0 if it is not on the mesh
+        self._shares: dict[Any, tuple[Tensor, Tensor]] = {}  # by mesh: its parameters' rows, and 1 / their replicas
 
     def add_up(self, sums: Tensor, params: Sequence[Any]) -> None:
         """`sums` has two for each parameter, with or without a gradient, so that all ranks agree on the slots.
@@ -96,23 +97,76 @@ class Shards:
         """
         specs = list(map(getattr, params, repeat("_spec"), repeat(None)))
         if len(specs) != len(self._specs) or not all(map(is_, specs, self._specs)):
-            shares = {mesh: to_device(own, sums.device) for mesh, own in _shares_by_mesh(params).items()}
-            self._specs, self._shares = specs, shares
-        for mesh, share in self._shares.items():
-            is_on_mesh = share > 0
-            message = torch.where(is_on_mesh, sums * share, 0.0)
+            self._specs, self._shares = specs, _shares_by_mesh(params, sums.device)
+        for mesh, (rows, shares) in self._shares.items():
+            message = sums.index_select(0, rows) * shares
             message[-1] = torch.where(sums[:, 1] != 0, sums[:, 1], sums[:, 0]).sum() * 0
             # A part of the world has a process group only along each of its dimensions.
             dims = [None] if mesh.size() == dist.get_world_size() else range(mesh.ndim)
-            sums.copy_(torch.where(is_on_mesh, _all_reduce(message, mesh, dims), sums))
+            sums.index_copy_(0, rows, _all_reduce(message, mesh, dims))
 
 
-def _shares_by_mesh(params: Sequence[Any]) -> dict[Any, np.ndarray]:
-    shares: dict[Any, np.ndarray] = defaultdict(lambda: np.eye(len(params) + 1, 1, -len(params)))
-    for slot, param in enumerate(params):
+def _shares_by_mesh(params: Sequence[Any], device: torch.device) -> dict[Any, tuple[Tensor, Tensor]]:
+    """Plain tensors are left out, since ranks may have different numbers of them."""
+    replicas: dict[Any, dict[int, int]] = defaultdict(dict)
+    for row, param in enumerate(params):
         if is_dtensor(param) and (mesh := param.device_mesh).get_coordinate() is not None:
-            shares[mesh][slot] = 1 / math.prod(n for n, own in zip(mesh.shape, param.placements) if own.is_replicate())
-    return dict(shares)
+            copies = (size for size, placement in zip(mesh.shape, param.placements) if placement.is_replicate())
+            replicas[mesh][row] = math.prod(copies)
+    return {
+        mesh: (to_device(np.array([*rows, len(params)]), device), to_device(1 / np.c_[[*rows.values(), 1]], device))
+        for mesh, rows in replicas.items()
+    }
+
+
+class Span:
+    """Sums over a process group whose ranks hold different parameters, such as pipeline stages or experts.
+
+    Args:
+        group: The process group.
+        params: One for each row of the ledger but its last.
+        split: The ids of those that differ between the ranks, or None for all.
+        excluded: The ids of those that count in no norm.
+    """
+
+    def __init__(
+        self, group: Any, params: Sequence[Any], split: Container[int] | None, excluded: Container[int]
+    ) -> None:
+        ranks = set(dist.get_process_group_ranks(group))
+
+        def holders(param: Any) -> int:
+            """How many of the ranks have this one's whole sum, once its shards have been added up."""
+            if split is not None and id(param) not in split:
+                return len(ranks)
+            return len(ranks.intersection(param.device_mesh.mesh.flatten().tolist())) if is_dtensor(param) else 1
+
+        shares = [(share := 1 / max(holders(param), 1), share * (id(param) not in excluded)) for param in params]
+        self._shares = np.array([*shares, (0.0, 0.0)])
+        self._shares_on: dict[torch.device, Tensor] = {}
+        self._group = group
+        self._device = "cpu" if "gloo" in dist.get_backend(group) else torch.accelerator.current_accelerator()
+
+    def _shares_beside(self, tensor: Tensor) -> Tensor:
+        if tensor.device not in self._shares_on:
+            self._shares_on[tensor.device] = to_device(self._shares, tensor.device)
+        return self._shares_on[tensor.device]
+
+    def all_reduce(self, message: Tensor) -> Tensor:
+        sent = message.to(self._device)
+        dist.all_reduce(sent, group=self._group)
+        return sent.to(message.device)
+
+    def weighted(self, ledger: Tensor) -> Tensor:
+        """Each row times this rank's share of it."""
+        return ledger * self._shares_beside(ledger)[:, :1]
+
+    def add_up_squares(self, sums: Tensor) -> None:
+        """Put all ranks' total into the last row. Its second sum is NaN if any gradient is not finite."""
+        plain, scaled, shares = sums[:, 0], sums[:, 1], self._shares_beside(sums)[:, 1:]
+        scaled = torch.where(scaled != 0, scaled, plain * OVERFLOW_SCALE * OVERFLOW_SCALE)
+        message = torch.where(shares > 0, torch.stack([plain, scaled], 1) * shares, 0.0).sum(0)
+        message[1] += scaled.sum() * 0
+        sums[-1] = self.all_reduce(message)
 
 
 class ShardedSums(NamedTuple):

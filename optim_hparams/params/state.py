@@ -12,6 +12,7 @@ from torch import Tensor
 from ..backends.batch import reduced_shape
 from ..backends.memory import is_dense, repeats_elements, same_order
 from ..compiler import storage
+from ..compiler.averaging import OF_BUFFER
 from ..compiler.program import BLOCK, HALF_DTYPES, StateLayout
 from ..rules.rule import Group, Rule
 from ..rules.value import Per
@@ -25,6 +26,7 @@ Layouts = Mapping[str, StateLayout]
 IN_FP32 = "fp32_state"  # the key of a group that lists the positions of parameters which are exempt from 8-bit state
 STORAGE_KEYS = ("rounding", "state_dtype", "offload", IN_FP32)  # a group's, which no checkpoint holds
 STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "8bit": torch.uint8}
+FP32_COUNTS_BELOW = 2**24
 _LEAST_FOR_8BIT = 4096  # elements. Smaller tensors, such as biases and norms, are few and sensitive
 
 
@@ -35,6 +37,12 @@ class Storage(NamedTuple):
     state_dtype: str
     offload: bool
     in_fp32: frozenset[int] = frozenset()  # the ids of parameters that are exempt from 8-bit state
+
+    def rounding_for(self, dtype: torch.dtype) -> str:
+        """That of a weight. Only 16 bits have fewer than the arithmetic."""
+        if dtype not in HALF_DTYPES:
+            return "nearest"
+        return "stochastic" if self.rounding == "auto" else self.rounding
 
     def dtype_for(self, param: Tensor) -> torch.dtype:
         """The real dtype of the parameter's state per element. uint8 stands for 8-bit state."""
@@ -89,9 +97,14 @@ def steps_in(state: Mapping[str, Any], rule: Rule) -> float:
     return steps
 
 
+def count_dtype(steps: float) -> torch.dtype:
+    """fp32, as in torch, for as long as that can count."""
+    return torch.float32 if steps < FP32_COUNTS_BELOW else torch.float64
+
+
 def new_count(steps: float) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor(steps, dtype=torch.float32, device="cpu")
+        return torch.tensor(steps, dtype=count_dtype(steps), device="cpu")
 
 
 def state_shape(layout: StateLayout, shape: torch.Size, group: Group) -> tuple[int, ...]:
@@ -103,7 +116,9 @@ def state_shape(layout: StateLayout, shape: torch.Size, group: Group) -> tuple[i
 
 def missing_count(rule: Rule, state: Mapping[str, Any]) -> dict[str, Tensor]:
     count, steps = state.get("step"), steps_in(state, rule)
-    is_usable = type(count) is Tensor and count.is_cpu and count.dtype == torch.float32 and not count.is_inference()
+    is_usable = (
+        type(count) is Tensor and count.is_cpu and count.dtype == count_dtype(steps) and not count.is_inference()
+    )
     return {} if is_usable else {"step": new_count(steps)}
 
 
@@ -157,7 +172,7 @@ def store(new: Mapping[str, Any], state: dict[str, Any]) -> None:
 def unread_keys(state: Mapping[Any, Any], layouts: Mapping[str, StateLayout]) -> list[Any]:
     """Those that are no state of the optimizer's, under any setting."""
     known = {"step", *layouts, *(key for name in layouts for key in eight_bit_keys(name))}
-    return [key for key in state if key not in known]
+    return [key for key in state if key not in known and not str(key).startswith(OF_BUFFER)]
 
 
 def _shows_the_codes(value: Any, codes: Tensor, scales: Tensor, param: Tensor) -> bool:

@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._errors import fold
 from .._numbers import lr_in_effect
-from . import fields
+from . import accelerate, fields
 from .finetuning import intercept_added_groups
 from .plateau import Plateau
 from .position import Position
@@ -29,6 +29,7 @@ from .progress import Progress
 from .shapes import Schedule
 from .tracks import Driver, Track, drivers_of
 
+_MOST_UPDATES_AT_THE_START = 200  # more than Lightning's lr finder takes by default, under a scheduler of its own
 _RESUME_TOLERANCE = 1e-6
 _RESIZED_TOLERANCE = 0.02  # shares of the run are rounded to whole steps, whose size has changed
 
@@ -64,6 +65,9 @@ class Scheduler(LRScheduler):
         plateaus: Those among the schedules that `observe` feeds.
         position: Converts between steps, samples and tokens.
     """
+
+    _follows_accelerate = False
+    _updates = 0
 
     def __init__(
         self,
@@ -118,6 +122,8 @@ class Scheduler(LRScheduler):
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def step(self, epoch: int | None = None) -> None:
+        if self._follows_accelerate and accelerate.is_accumulating():
+            return
         self._go_on_without_progress()
         self._resume = _Resume()
         self._take_in_edits()
@@ -131,6 +137,13 @@ class Scheduler(LRScheduler):
         self._take_in_edits()
         for plateau in self._plateaus:
             plateau.observe(float(metric), self._position.exact(self.last_epoch))
+        self._apply()
+
+    def _set_base_lrs(self, lrs: Sequence[float]) -> None:
+        """Go on as if these had been configured."""
+        for group, lr in zip(self.optimizer.param_groups, lrs):
+            fields.set_value(group, "lr", lr)
+            group.update({key: lr for key in ("initial_lr", "decay_lr") if key in group})
         self._apply()
 
     def state_dict(self) -> dict[str, Any]:
@@ -153,6 +166,14 @@ class Scheduler(LRScheduler):
             plateau.resume(saved)
         self._resume.progress = progress
         self._go_on_from(progress)
+
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+        def __getattr__(self, name: str) -> Any:
+            if name != accelerate.PREPARED or not accelerate.has_several_processes():
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            self._follows_accelerate = True
+            return True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -221,11 +242,12 @@ class Scheduler(LRScheduler):
 
     def _watch_optimizer(self) -> None:
         if self._tracks:
-            self.optimizer.register_step_pre_hook(_weakly(self._before_step))
-            self.optimizer.register_state_dict_pre_hook(_weakly(self._take_in_edits))
+            self.optimizer.register_step_pre_hook(weakly(self._before_step))
+            self.optimizer.register_step_post_hook(weakly(self._after_step))
+            self.optimizer.register_state_dict_pre_hook(weakly(self._take_in_edits))
         if any(fold(track.field) == "lr" for track in self._tracks):
             intercept_added_groups(self.optimizer, self._add_at_current_lr)
-        self.optimizer.register_load_state_dict_post_hook(_weakly(self._after_optimizer_load))
+        self.optimizer.register_load_state_dict_post_hook(weakly(self._after_optimizer_load))
 
     def _add_at_current_lr(self, group: dict[str, Any]) -> None:
         if driver := drivers_of(group, _labels_of_added(group), self._tracks).get("lr"):
@@ -241,6 +263,14 @@ class Scheduler(LRScheduler):
         self._go_on_without_progress()
         if added := self._update_accounts():  # they follow the schedule from their first update
             self._apply(added)
+
+    def _after_step(self) -> None:
+        self._updates += 1
+        if self._updates == _MOST_UPDATES_AT_THE_START and self.last_epoch == 0:
+            message = (
+                f"the optimizer has taken {_MOST_UPDATES_AT_THE_START} steps, and the schedule is still at its start"
+            )
+            warnings.warn(f"{message}. Call scheduler.step() after each optimizer step", stacklevel=2)
 
     def _after_optimizer_load(self) -> None:
         self._update_accounts()
@@ -294,7 +324,7 @@ def _labels_of_added(group: dict[str, Any]) -> list[str]:
     return [str(group.get("name"))]
 
 
-def _weakly(method: Callable[[], None]) -> Callable[..., None]:
+def weakly(method: Callable[[], None]) -> Callable[..., None]:
     """A hook that does not keep the scheduler, and with it the optimizer's memory, in a cycle."""
     reference = weakref.WeakMethod(method)
 

@@ -58,7 +58,7 @@ class Method(NamedTuple):
         dtype = weight.dtype
         signature = signature_of(all_coefficients(self.rule, settings, int(steps) + 1))
         dtypes = dtype, grad_dtype, storage.dtype_for(param)
-        rounding = storage.rounding if dtype in HALF_DTYPES else "nearest"
+        rounding = storage.rounding_for(dtype)
         return compile_program(Variant(self.rule, signature, *dtypes, rounding, ndim=param.ndim, is_cpu=weight.is_cpu))
 
 
@@ -75,6 +75,7 @@ class Bucket:
     is_sharded: bool
     is_offloaded: bool
     is_held: bool  # at lr_mult 0, a parameter gets its state and no update
+    count_dtype: torch.dtype
 
     @functools.cached_property
     def eight_bit_names(self) -> list[str]:
@@ -209,7 +210,7 @@ class Binding:
         for column, tensor in enumerate(() if obstacle else written, PARAM_COLUMN):
             noted.addresses[position, column] = tensor.data_ptr()
             self._bytes_written[position, column] = 0 if is_held else tensor.nbytes
-        flags = is_guarded, is_dtensor(param), settings["storage"].offloads(param), is_held
+        flags = is_guarded, is_dtensor(param), settings["storage"].offloads(param), is_held, count.dtype
         self._place(position, Bucket(program, program, keys, weight.device, obstacle, *flags))
         return new
 
@@ -248,7 +249,7 @@ def outline_of(settings: Sequence[Group]) -> list[tuple[Any, ...]]:
 
 
 def _warn_of_idle_rounding(settings: Sequence[Group]) -> None:
-    for rounding in {group["storage"].rounding for group in settings} - {"nearest"}:
+    for rounding in {group["storage"].rounding for group in settings} - {"auto", "nearest"}:
         params = (param for group in settings if group["storage"].rounding == rounding for param in group["params"])
         if not any(param.dtype in HALF_DTYPES for param in params):
             warnings.warn(f"rounding={rounding!r} has no effect: no parameter is bf16 or fp16", stacklevel=3)

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..params.state import FP32_COUNTS_BELOW
+
 
 class Counts:
     """The addresses must have been checked in this step."""
 
-    def __init__(self, addresses: np.ndarray) -> None:
+    def __init__(self, addresses: np.ndarray, itemsize: int) -> None:
         first = int(addresses.min())
-        self._indices = (addresses - first) // 4
+        self._indices = (addresses - first) // itemsize
+        self.limit = FP32_COUNTS_BELOW if itemsize == 4 else np.inf
         # An array that spans all the counts. Only they are touched.
         shape = (int(self._indices.max()) + 1,)
-        self.__array_interface__ = {"data": (first, False), "shape": shape, "typestr": "=f4", "version": 3}
+        self.__array_interface__ = {"data": (first, False), "shape": shape, "typestr": f"=f{itemsize}", "version": 3}
 
     def read(self) -> np.ndarray:
         return np.asarray(self)[self._indices].astype(np.float64)

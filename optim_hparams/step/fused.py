@@ -50,6 +50,7 @@ class Gathered(NamedTuple):
 @dataclass
 class Launches:
     rows: np.ndarray | slice  # of the ledger
+    positions: np.ndarray  # for the random bits
     norm: Launch | None = None
     update: Any = None  # what `FusedJob._prepare_update` gives, unless there is nothing to compute
     pooled_rows: Any = None  # `rows` beside the ledger, for sums over the optimizer
@@ -87,7 +88,11 @@ class FusedJob(Job):
         self.keeper = Keeper(groups, self._settings, self._program, int(self.slots[0]), step)
 
     def prepare(self, ledger: Ledger, policy: Policy) -> Launches:
-        launches = Launches(as_index(self.slots))
+        positions = self._roster.positions
+        if policy.split:  # ranks may have different numbers of those, which must not renumber the replicated ones
+            is_split = np.array([id(param) in policy.split for group in self._settings for param in group["params"]])
+            positions = np.where(is_split[positions], positions, positions - is_split.cumsum()[positions])
+        launches = Launches(as_index(self.slots), positions)
         if self._computes:
             bucket, roster = self._bucket, self._roster
             addresses = dict(zip((PARAM, *bucket.state_keys), roster.addresses.T[PARAM_COLUMN:]))
@@ -113,7 +118,8 @@ class FusedJob(Job):
         per_tensor = numbers if len(numbers) == 1 else numbers[self._cohorts.of_tensor]
         ledger.numbers[prepared.rows, SIGN : SIGN + numbers.shape[1]] = per_tensor
         if self._program.is_stochastic:
-            ledger.numbers[prepared.rows, SEED] = seeds_for(self._roster, self._settings, self._cohorts.counts)
+            seeds = np.array([group["rounding_seed"] for group in self._settings], np.uint64)[self._roster.groups]
+            ledger.numbers[prepared.rows, SEED] = seeds_for(seeds, prepared.positions, self._cohorts.counts)
         if prepared.norm is not None:
             prepared.norm.locate(self._addresses)
         if policy.clip == "adaptive":  # the one kind that is not fused, so the update reads clipped copies

@@ -35,6 +35,9 @@ class Policy(NamedTuple):
     excluded: frozenset[int] = frozenset()  # the ids of parameters that are not clipped
     spike_sigma: float | None = None
     spike_window: int = 0
+    across: Any = None  # the process group whose ranks hold different parameters
+    split: frozenset[int] | None = None  # the ids of those parameters, if not all differ
+    assumes_replicas: bool = False  # whether nobody has said what the other ranks hold
 
     @property
     def may_skip(self) -> bool:

@@ -24,6 +24,8 @@ def measure(plan: Plan, jobs: Sequence[Job], params: Sequence[Tensor], policy: P
         for job in jobs:
             job.measure()
         plan.add_up(columns.MEASURED, params)
+        if plan.span is not None:
+            plan.span.add_up_squares(plan.home.tensor[:, columns.MEASURED])
     plan.decide(policy)
 
 

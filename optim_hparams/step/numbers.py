@@ -29,7 +29,7 @@ def cohorts_of(rule: Rule, roster: Roster, settings: Sequence[dict[str, Any]]) -
     distinct = sorted(set(keys.tolist()))
     coefficients, signatures = [], []
     for key in distinct:
-        if not 0 <= key < np.inf:
+        if not 0 <= key < roster.step_counts.limit * len(settings):
             return None
         count, group = divmod(int(key), len(settings))
         own = all_coefficients(rule, settings[group], count + 1)
@@ -38,10 +38,9 @@ def cohorts_of(rule: Rule, roster: Roster, settings: Sequence[dict[str, Any]]) -
     return Cohorts(counts, np.array(distinct).searchsorted(keys), coefficients, signatures)
 
 
-def seeds_for(roster: Roster, settings: Sequence[dict[str, Any]], counts: np.ndarray) -> np.ndarray:
-    """32 bits for each tensor, which are the same on every replica."""
-    seeds = np.array([group["rounding_seed"] for group in settings], np.uint64)[roster.groups]
-    for part in (np.uint64(1), roster.positions.astype(np.uint64), counts.astype(np.uint64), np.uint64(1)):
+def seeds_for(seeds: np.ndarray, positions: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """32 bits for each tensor, from its group's seed, its position and its step count. Replicas get the same."""
+    for part in (np.uint64(1), positions.astype(np.uint64), counts.astype(np.uint64), np.uint64(1)):
         seeds = (seeds + part) * np.uint64(0x9E3779B97F4A7C15)
         seeds ^= seeds >> np.uint64(29)
     return seeds >> np.uint64(32)

@@ -13,13 +13,14 @@ from ..backends.choice import TORCH
 from ..backends.ledger import ledger_on
 from ..compiler import columns
 from ..compiler.decision import decision
-from ..params.sharding import Shards, is_distributed
+from ..params.sharding import Shards, Span, is_distributed
 from .jobs import Job, Policy
 
 
 def plan_key(jobs: Sequence[Job], slots: int, policy: Policy) -> Hashable:
     """Steps with equal keys can follow one plan."""
-    return *(job.key for job in jobs), slots, policy.measures, policy.decides, policy.clip, policy.nonfinite
+    spanned = policy.across and (policy.across, policy.split, policy.excluded)
+    return *(job.key for job in jobs), slots, policy.measures, policy.decides, policy.clip, policy.nonfinite, spanned
 
 
 class Plan:
@@ -29,7 +30,8 @@ class Plan:
     one of them, `home`. That is the host's if any job uses it, and then the step waits for the GPUs' sums.
     """
 
-    def __init__(self, jobs: Sequence[Job], slots: int, policy: Policy) -> None:
+    def __init__(self, jobs: Sequence[Job], params: Sequence[Tensor], policy: Policy) -> None:
+        slots = len(params)
         width = max((job.width for job in jobs), default=columns.FIRST_OWN)
         self._numbers = np.zeros((slots + 1, width))  # the last row is for the other ranks: see `Shards`
         self._numbers[:, : columns.SEED], self._numbers[:, columns.SIGN] = _asked(policy, np.inf), 1
@@ -49,6 +51,7 @@ class Plan:
             backend, tally = TORCH if is_on_host else jobs[0].backend, decision(policy.clip, policy.nonfinite)
             self._decision = backend.prepare_tally(tally, np.arange(slots + 1), self.home)
         self._shards = Shards()
+        self.span = None if policy.across is None else Span(policy.across, params, policy.split, policy.excluded)
 
     def fill(self, jobs: Sequence[Job], params: Sequence[Tensor], policy: Policy, spike_limit: float) -> None:
         """Write what has changed since the last step, and upload it."""
@@ -57,8 +60,10 @@ class Plan:
             numbers[:, : columns.SEED] = _asked(policy, spike_limit)
             if policy.excluded:
                 is_excluded = [id(param) in policy.excluded for param in params]
-                numbers[:-1][is_excluded, columns.IS_CLIPPED] = 0
+                numbers[:-1][is_excluded, columns.IS_CLIPPED] = numbers[:-1][is_excluded, columns.IS_COUNTED] = 0
                 numbers[:-1][is_excluded, columns.VALUE_LIMIT] = np.inf
+            if self.span is not None:  # the last row gets the sum over all ranks, this one included
+                numbers[:-1, columns.IS_COUNTED] = 0
         # Kept between steps, this would add to the peak of forward and backward.
         borrowed = {own: torch.empty(size, dtype=torch.uint8, device=own) for own, size in self._stack_bytes.items()}
         for job, prepared, ledger in zip(jobs, self._prepared, self._ledgers):
@@ -89,7 +94,7 @@ class Plan:
 def _asked(policy: Policy, spike_limit: float) -> np.ndarray:
     """A row's first columns, before anything is measured."""
     row = np.zeros(columns.SEED)
-    row[columns.IS_CLIPPED] = row[columns.LOSS_SCALE] = 1
+    row[columns.IS_CLIPPED] = row[columns.IS_COUNTED] = row[columns.LOSS_SCALE] = 1
     row[columns.THRESHOLD], row[columns.SPIKE_LIMIT] = policy.threshold, spike_limit
     row[columns.VALUE_LIMIT] = policy.threshold if policy.clip == "value" else np.inf
     return row

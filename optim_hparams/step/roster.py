@@ -54,7 +54,7 @@ class Roster:
 
     @cached_property
     def step_counts(self) -> Counts:
-        return Counts(self.addresses[:, COUNT_COLUMN])
+        return Counts(self.addresses[:, COUNT_COLUMN], self.counts[0].itemsize)
 
     @cached_property
     def _address_lists(self) -> list[list[int]]:

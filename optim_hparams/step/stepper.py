@@ -23,6 +23,7 @@ from .measure import measure, wait_for_record
 from .plan import Plan, plan_key
 from .recent import Recent
 from .record import Record
+from .replicas import ReplicaCheck
 from .signals import uninterrupted
 from .skipping import NonFiniteGradientError, Skips, Verdict
 
@@ -44,6 +45,8 @@ class Stepper:
         self.record: Record | None = None
         self.measured: Ledger | None = None
         self._plans: Recent[Plan] = Recent()
+        self._decided: Ledger | None = None  # that of the last step, if that might have been skipped
+        self._replicas = ReplicaCheck()
         self._why_busy: str | None = None
         self._keepers: list[Keeper] = []  # of the last step, until they have stored their numbers
 
@@ -51,6 +54,11 @@ class Stepper:
     def grad_norm(self) -> Tensor | None:
         """The last step's global norm before clipping, if that step measured it. The next step overwrites it."""
         return None if self.measured is None else self.measured.tensor[0, GRAD_NORM]
+
+    @property
+    def proceeded(self) -> bool | Tensor:
+        """Whether the last step went ahead. It does not wait for a device."""
+        return self._decided is None or self._decided.proceeds()
 
     @torch.no_grad()
     def step(self, parts: Sequence[Part], groups: Groups, policy: Policy) -> None:
@@ -69,7 +77,7 @@ class Stepper:
             for part in parts:
                 jobs += part.gather(policy, first_slot=len(params))
                 params += part.params
-            plan = self._plan_for(jobs, len(params), groups, policy)
+            plan = self._plan_for(jobs, params, groups, policy)
             self.measured = None
             plan.fill(jobs, params, policy, self.skips.window.limit(policy))
 
@@ -77,6 +85,9 @@ class Stepper:
             if policy.decides:
                 measure(plan, jobs, params, policy)
                 self.measured = plan.home if policy.measures else None
+            if policy.assumes_replicas and not self._replicas.is_done:
+                self._replicas.before_update(plan.home.tensor[0, GRAD_NORM])
+            self._decided = plan.home if policy.may_skip else None
             reading = plan.home.start_reading() if policy.may_skip else None
             # Only a count can be taken back afterwards, so for anything more the host must know the decision now.
             must_know = policy.nonfinite == "raise" or policy.records or any(job.creates_state for job in jobs)
@@ -86,7 +97,7 @@ class Stepper:
             # 3. Apply the update, and count the step.
             with uninterrupted():
                 if runs:
-                    apply(jobs)
+                    apply(jobs, plan.span)
                     self._keepers = [job.keeper for job in jobs if job.keeper is not None]
                 if reading is not None:
                     counted = [] if is_known else [own for job in jobs if (own := job.counts())]
@@ -109,9 +120,9 @@ class Stepper:
             for keeper in keepers:
                 keeper.wait_and_store()
 
-    def _plan_for(self, jobs: Sequence[Job], slots: int, groups: Groups, policy: Policy) -> Plan:
-        everyone = sum(len(group["params"]) for group in groups)
-        return self._plans.get(plan_key(jobs, slots, policy), lambda: Plan(jobs, slots, policy), slots, everyone)
+    def _plan_for(self, jobs: Sequence[Job], params: Sequence[Tensor], groups: Groups, policy: Policy) -> Plan:
+        slots, everyone = len(params), sum(len(group["params"]) for group in groups)
+        return self._plans.get(plan_key(jobs, slots, policy), lambda: Plan(jobs, params, policy), slots, everyone)
 
     def memory(self, policy: Policy) -> dict[str, Any]:
         """What a checkpoint must hold for the skipping to go on as it would have."""

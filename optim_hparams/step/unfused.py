@@ -15,9 +15,11 @@ from ..backends.ledger import Ledger
 from ..compiler import columns
 from ..params.operands import conformed, local
 from ..params.sharding import placed_like
+from ..params.widening import round_into, to_widen, widened
 from .adaptive import clip_adaptively
 from .jobs import Job, Policy
 from .measure import squares_of
+from .numbers import seeds_for
 
 
 class UnfusedPart(Job):
@@ -27,8 +29,8 @@ class UnfusedPart(Job):
     device = torch.device("cpu")
     runs_alone = True
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, rounding: str) -> None:
+        self._optimizer, self._rounding = optimizer, rounding
         self.params: list[Tensor] = [param for group in optimizer.param_groups for param in group["params"]]
         self._grads: dict[int, Any] = {}  # by position, what the optimizer is to see
 
@@ -66,7 +68,7 @@ class UnfusedPart(Job):
         try:
             for position, grad in self._grads.items():
                 self.params[position].grad = grad
-            self._optimizer.step()
+            self._step()
         finally:
             for position, grad in originals.items():
                 self.params[position].grad = grad
@@ -75,6 +77,20 @@ class UnfusedPart(Job):
             changes = [old.sub_(new) for old, new in zip(before, self.local_weights())]
             self._numbers[self.slots, columns.CHANGE_SQUARES] = squares_of(changes)[:, 0]
         yield None
+
+    def _step(self) -> None:
+        params = to_widen(self._optimizer, self._rounding)
+        with widened(self._optimizer, params) as copies:
+            for param, copy in zip(params, copies):
+                copy.grad = None if param.grad is None else param.grad.float()
+            self._optimizer.step()
+        if params:
+            # Not every class counts its steps, so the seed itself moves on.
+            groups, positions = self._optimizer.param_groups, np.arange(len(params))
+            seed = max(group.get("rounding_seed", 0) for group in groups)
+            round_into(params, copies, seeds_for(np.full(len(params), seed, np.uint64), positions, positions))
+            for group in groups:
+                group["rounding_seed"] = seed + 1
 
     def _clipped(self, grad: Tensor, param: Tensor, numbers: list[float]) -> Tensor:
         if self._policy.clip == "adaptive" and numbers[columns.IS_CLIPPED]:

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 
 from .._errors import ConfigError
 from .._numbers import lr_in_effect
-from ..optim import recording
+from ..optim import averaged, recording
 from ..optim.base import ClippingOptimizer
 from ..optim.combined import needs_closure
 from ..recipe import Recipe
@@ -27,6 +27,11 @@ from .processes import World
 from .settings import Settings
 
 DEFAULT_DURATION = "15ep"
+_MOST_SKIPPED_LOSSES = 20  # in a row. A bad batch passes, but a model that has diverged gives NaN for all
+
+
+class DivergedError(FloatingPointError):
+    """The loss is no longer finite."""
 
 
 class Trainer:
@@ -79,17 +84,36 @@ class Trainer:
             self._save(folder)
             for step in range(self.scheduler.last_epoch, self.total_steps):
                 self._step(model, step)
+                self._stop_if_diverged()
                 progress.update(bar, advance=1, loss=self.history["loss"][-1])
                 if (step + 1) % (save_every or self.steps_per_epoch) == 0 or step + 1 == self.total_steps:
                     self._save(folder)
+        held_out = self._evaluate()
+        if not math.isfinite(held_out.get("held_out_loss", 0)):
+            raise self._diverged("held-out loss", held_out["held_out_loss"])
         return {
             "steps": len(self.history["loss"]),
             "seconds": time.perf_counter() - started,
             "backends": getattr(self.optimizer, "backends", {}),
             "skipped_steps": getattr(self.optimizer, "skipped_steps", 0),
-            **self._evaluate(),
+            **held_out,
+            **self._evaluate_averages(),
             "history": self.history,
         }
+
+    def _stop_if_diverged(self) -> None:
+        losses, skipped = self.history["loss"], self.history.get("figures", {}).get("skipped_steps", [])
+        was_skipped = bool(skipped) and skipped[-1] > [0, *skipped[-2:]][-2]
+        recent = losses[-_MOST_SKIPPED_LOSSES:] if was_skipped else losses[-1:]
+        if not any(map(math.isfinite, recent)) and (not was_skipped or len(recent) == _MOST_SKIPPED_LOSSES):
+            raise self._diverged("loss", losses[-1])
+
+    def _diverged(self, what: str, value: float) -> DivergedError:
+        steps, lr = len(self.history["loss"]), self.history["lr"][-1]
+        return DivergedError(
+            f"the run diverged: after {steps} steps the {what} is {value}, at an lr of {lr:g}. "
+            "Lower the lr, or add a warm-up or clipping"
+        )
 
     def _step(self, model: nn.Module, step: int) -> None:
         epoch, position = divmod(step, self.steps_per_epoch)
@@ -163,8 +187,14 @@ class Trainer:
                 hits.append((outputs.argmax(-1) == targets).flatten())
         return {"held_out_loss": loss, **({"held_out_accuracy": torch.cat(hits).float().mean().item()} if hits else {})}
 
+    def _evaluate_averages(self) -> dict[str, float]:
+        if not any(group.get("ema_decay") for group in self.optimizer.param_groups):
+            return {}
+        with averaged(self.optimizer, self.model):
+            return {f"averaged_{name}": value for name, value in self._evaluate().items()}
+
     def _save(self, folder: Path | None) -> None:
-        self._set_mode("eval")  # in every process, since it rounds the weights
+        self._set_mode("eval")
         if folder is not None:
             parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
             files.save_checkpoint(

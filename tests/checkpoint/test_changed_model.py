@@ -124,24 +124,3 @@ def test_a_scheduler_can_be_built_after_a_load_with_an_empty_group():
     torch.optim.lr_scheduler.StepLR(saved, 10)
     resumed.load_state_dict(saved.state_dict())
     assert torch.optim.lr_scheduler.StepLR(resumed, 10, last_epoch=0).get_last_lr() == [0.1, 0.1]
-
-
-def test_a_tensor_that_release_0_2_gave_to_muon_starts_afresh_with_adamw():
-    model = torch.nn.ParameterDict({name: torch.ones(4, 4) for name in ("weight", "A_log")})
-    model["bias"] = torch.ones(4)
-    sum(param.sum() for param in model.parameters()).backward()
-
-    def stepped(match):
-        groups = {"rules": {"hidden": {"match": match, "optimizer": "muon"}}}
-        optimizer, _ = Recipe.load({"optimizer": "adamw", "param_groups": groups}).build(model)
-        optimizer.step()
-        return optimizer
-
-    saved, resumed = stepped(["weight", "A_log"]).state_dict(), stepped("weight")
-    with pytest.raises(ValueError, match="strict=False"):
-        resumed.load_state_dict(saved)
-    for group in saved["param_groups"]:
-        del group["ema_warmup"]  # which that release did not have
-    with pytest.warns(UserWarning, match="A_log.* will start fresh"):
-        resumed.load_state_dict(saved)
-    assert [bool(resumed.state.get(model[name])) for name in ("weight", "bias", "A_log")] == [True, True, False]

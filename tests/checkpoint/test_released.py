@@ -38,11 +38,29 @@ def test_pickled_optimizers_schedulers_and_recipes(name):
         assert recipe.build(model, batch_size=4)[0].param_groups
 
 
-@pytest.mark.parametrize("name", STATE_DICTS)
+@pytest.mark.filterwarnings("ignore:.*no average of the buffers")
+@pytest.mark.parametrize("name", [name for name in STATE_DICTS if name != "muon_convnet"])
 def test_state_dicts_under_the_saved_recipe(name):
     case = STATE_DICTS[name]
     (run := released_run(case)).load(case["saved"])
     torch.testing.assert_close(run.train(range(4, 8)).weights(), case["final"], rtol=0, atol=1e-6)
+
+
+def test_what_muon_no_longer_takes_is_refused_with_the_rule_that_keeps_it():
+    case = STATE_DICTS["muon_convnet"]
+    with pytest.raises(ValueError, match=r'"match": \["0.weight", "2.weight"\].*strict=False') as refusal:
+        released_run(case).load(case["saved"])
+    groups = yaml.safe_load(case["saved_recipe"])["param_groups"]
+    groups["rules"] |= yaml.safe_load(str(refusal.value).split("`")[1])
+    for hparams in (None, "config"):
+        (run := released_run(case, param_groups=groups)).load(case["saved"])
+        run.optimizer.load_state_dict(case["saved"]["optimizer"], hparams=hparams)
+        torch.testing.assert_close(run.train(range(4, 8)).weights(), case["final"], rtol=0, atol=1e-6)
+
+    optimizer = released_run(case).optimizer
+    with pytest.warns(UserWarning, match="'0.weight'.* will start fresh"):
+        optimizer.load_state_dict(case["saved"]["optimizer"], strict=False)
+    assert len(optimizer.state) == 8
 
 
 @pytest.mark.parametrize("name", ["muon", "schedule_free"])

@@ -185,3 +185,37 @@ def test_torchrun_gives_the_single_process_result(tmp_path):
     assert main([*words, str(tmp_path / "one")]) == 0
     assert out.count("wrote") == 1
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_the_average_of_a_batch_norm_net_is_as_good_as_torchs(tmp_path, capsys):
+    flags = ["--lr", "2e-3", "--ema_decay", "0.99", "-o", str(tmp_path), "--device", "cpu"]
+    assert main(["train", "-f", str(ROOT / "yamls/decoupled_adamw.yaml"), *flags]) == 0
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["averaged_held_out_accuracy"] >= 0.98
+    assert metrics["averaged_held_out_loss"] != metrics["held_out_loss"]
+    assert f"averaged weights, held-out loss {metrics['averaged_held_out_loss']:.4f}" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+@pytest.mark.parametrize("flags", [["--lr", "1e3"], ["--lr", "1e30", "--clip", "1"]])
+def test_a_run_that_diverges_stops_and_fails(flags, tmp_path, capsys):
+    assert main(["train", "--optimizer", "sgd", *flags, *TOY, "--max-duration", "99", "-o", str(tmp_path)]) == 2
+    assert "error: the run diverged" in capsys.readouterr().err
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["diverged"] and len(metrics["history"]["loss"]) < 30
+    assert (tmp_path / "training.png").is_file()
+
+
+def toy_in_bf16():
+    data = torch.utils.data.TensorDataset(noise((32, 4), 0, torch.bfloat16), noise((32, 3), 1, torch.bfloat16))
+    return Task(mlp(32).bfloat16(), data, torch.nn.functional.mse_loss, data)
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_saving_a_schedule_free_run_changes_nothing(tmp_path):
+    flags = ["--optimizer", "adamw_schedule_free", *TOY, "--task", "tests.cli.test_train:toy_in_bf16", "--max-duration"]
+    assert main(["train", *flags, "12", "--save-every", "12", "-o", str(tmp_path / "whole")]) == 0
+    assert main(["train", *flags, "5", "--save-every", "1", "-o", str(tmp_path / "resumed")]) == 0
+    assert main(["train", "--resume", str(tmp_path / "resumed"), "--max-duration", "12", "--device", "cpu"]) == 0
+    assert_identical(weights(tmp_path / "resumed"), weights(tmp_path / "whole"))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from filelock import FileLock
 
 from optim_hparams.backends.cpu import cache
-from tests.distributed import features, layouts, resuming
+from tests.distributed import features, layouts, resuming, spanning
 from tests.distributed.models import FSDP2_KNOWS_CPU
 
 SCENARIOS = {
@@ -34,12 +34,21 @@ SCENARIOS = {
         features.recorded_norms_are_of_whole_tensors,
         resuming.every_way_to_save_resumes_shards,
         features.prodigy_and_schedule_free_see_all_shards,
+        spanning.worked_examples,
+        spanning.pipeline_stages,
+        spanning.experts_beside_shared_weights,
+        spanning.shared_bf16_weights_round_alike_beside_any_number_of_experts,
+        spanning.stages_skip_together,
+        spanning.replicas_raise_no_alarm,
+        spanning.the_check_never_waits_for_another_rank,
+        spanning.different_parameters_are_refused_until_across_is_set,
     ],
     4: [
         layouts.mixed_meshes,
         layouts.hybrid_sharding,
         features.rules_with_norms_see_whole_tensors,
         features.rules_with_norms_on_a_grid,
+        spanning.sharded_pipeline_stages,
     ],
 }
 

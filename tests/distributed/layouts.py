@@ -38,7 +38,7 @@ def ddp(folder):
 def replicas_round_alike(folder):
     model = nn.parallel.DistributedDataParallel(network().bfloat16())
     torch.manual_seed(dist.get_rank())
-    fit(model, optim.AdamW(model.parameters(), rounding="stochastic", state_dtype="bf16"), part=my_part())
+    fit(model, optim.AdamW(model.parameters(), state_dtype="bf16"), part=my_part())
     gathered = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, model.state_dict())
     assert_identical(*gathered)

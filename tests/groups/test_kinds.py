@@ -67,7 +67,7 @@ def test_a_selector_that_does_nothing_is_refused(selectors, message):
         ("MixtralForCausalLM", "MixtralConfig", SMALL, r"_proj(\.weight)?$|gate\.weight|\.w\d\.", "stack"),
         ("GptOssForCausalLM", "GptOssConfig", SMALL, r"_proj(\.weight)?$|router\.weight", "stack"),
         ("ViTForImageClassification", "ViTConfig", SMALL, r"\.layers?\.\d\.(?!layernorm).*weight", None),
-        ("ResNetForImageClassification", "ResNetConfig", {"depths": [1] * 4}, r"convolution", "flatten"),
+        ("ResNetForImageClassification", "ResNetConfig", {"depths": [1] * 4}, r"encoder.*convolution", "flatten"),
     ],
 )
 def test_muon_takes_the_hidden_matrices(name, config, arguments, hidden, matrices):
@@ -157,3 +157,11 @@ def test_the_plan_foresees_what_is_allocated(dtype, optimizer, kernel, rules):
     state = allocated(value for own in built.state.values() for value in own.values())
     expected = allocated(model.parameters()), allocated(param.grad for param in model.parameters()), state
     assert tuple(foreseen) == pytest.approx(expected, rel=0.02)
+
+
+def test_a_layer_that_is_only_named_like_a_head_does_not_displace_the_last_one():
+    names = ("multi_head", "body", "value_head", "fc")
+    model = nn.Sequential(nn.Embedding(5, 4))
+    for name in names:
+        model.add_module(name, nn.Linear(4, 4, bias=False))
+    assert selected(model, kind="head") == ["value_head.weight", "fc.weight"]

@@ -24,10 +24,10 @@ EXPECTED = {
     "qwen3_next": ("in_proj_qkvz.weight experts.down_proj", "A_log", "dt_bias q_norm.weight"),
     "deepseek_v3": ("kv_b_proj.weight experts.gate_up_proj", "", "kv_a_layernorm.weight"),
     "recurrent_gemma": ("input_gate_weight", "recurrent_param", "input_gate_bias"),
-    "xlnet": ("rel_attn.q", "r_r_bias seg_embed", "word_embedding.weight"),
+    "xlnet": ("rel_attn.q", "r_r_bias", "word_embedding.weight seg_embed"),
     "whisper": ("fc1.weight", "", "embed_positions.weight"),
     "swinv2": ("reduction.weight", "logit_scale patch_embeddings.projection.weight", "norm.weight"),
-    "dinov2": ("fc1.weight", "cls_token position_embeddings lambda1", "norm1.weight"),
+    "dinov2": ("fc1.weight", "lambda1", "norm1.weight cls_token position_embeddings"),
 }
 
 
@@ -55,6 +55,42 @@ def test_a_model_alone_and_with_lora(kind):
     assert list(treatments(MUON.plan(adapted)).values()) == ["muon", "muon"]
 
 
+WITH_HEADS = {
+    "MusicgenForCausalLM": ("fc1.weight", "lm_heads.0.weight lm_heads.3.weight", "embed_tokens.3.weight"),
+    "GPT2DoubleHeadsModel": ("c_fc.weight", "summary.weight", "wte.weight"),
+    "BertForPreTraining": ("query.weight", "predictions.decoder.weight seq_relationship.weight", "LayerNorm.weight"),
+    "YolosForObjectDetection": ("query.weight", "bbox_predictor.layers.0.weight", "detection_tokens cls_token"),
+    "CLIPModel": ("fc1.weight", "visual_projection.weight text_projection.weight", "class_embedding"),
+    "SegformerForSemanticSegmentation": ("fc1.weight", "dwconv.weight linear_fuse.weight", "batch_norm.weight"),
+    "ViTForImageClassification": ("fc1.weight", "projection.weight", "cls_token position_embeddings"),
+    "ConvNextForImageClassification": ("pwconv1.weight", "dwconv.weight patch_embeddings.weight", "layernorm.weight"),
+    "MobileNetV2ForImageClassification": (
+        "expand_1x1.convolution.weight", "first_conv.convolution.weight conv_3x3.convolution.weight", "ation.bias"
+    ),
+    "EfficientNetForImageClassification": (
+        "expand_conv.weight", "embeddings.convolution.weight depthwise_conv.weight", "top_bn.weight"
+    ),
+    "Wav2Vec2ConformerForCTC": (
+        "conv_layers.1.conv.weight", "conv_layers.0.conv.weight depthwise_conv.weight", "pos_bias_u masked_spec_embed"
+    ),
+    "WhisperForConditionalGeneration": ("conv2.weight", "conv1.weight", "embed_tokens.weight"),
+}  # fmt: skip
+
+
+@pytest.mark.skipif(transformers.__version__ < "5.27", reason="the layers had other names")
+@pytest.mark.parametrize("name", WITH_HEADS)
+def test_models_with_several_heads_or_convolutions(name):
+    cls = getattr(transformers, name)
+    config = transformers.MusicgenDecoderConfig if "Musicgen" in name else cls.config_class
+    with torch.device("meta"):
+        model = cls(
+            config(
+                **{"tie_word_embeddings": False} if "Bert" in name else {"vocab_size": 50300} if "CTC" in name else {}
+            )
+        )
+    assert_treated(treatments(MUON.plan(model)), WITH_HEADS[name])
+
+
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
@@ -68,8 +104,17 @@ def test_a_model_alone_and_with_lora(kind):
         ),
         (peft.IA3Config, ("", "ia3_l.default", "")),
         (functools.partial(peft.AdaLoraConfig, total_step=9), ("lora_A.default lora_B.default", "lora_E.default", "")),
+        (
+            functools.partial(peft.LoraConfig, trainable_token_indices=[1, 2]),
+            ("", "", "trainable_tokens_delta.default"),
+        ),
+        (functools.partial(peft.OFTConfig, oft_block_size=4), ("", "oft_R.default.weight", "")),
+        (
+            functools.partial(peft.AdaptionPromptConfig, adapter_layers=1, adapter_len=4, task_type="CAUSAL_LM"),
+            ("", "adaption_gate", "adaption_prompt"),
+        ),
     ],
-    ids=["lora", "ia3", "adalora"],
+    ids=["lora", "ia3", "adalora", "trainable tokens", "oft", "adaption prompt"],
 )
 def test_adapters_that_are_no_hidden_matrices(config, expected):
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -15,7 +15,13 @@ MODELS = [
     ("GPT2LMHeadModel", "GPT2Config", {"n_embd": 8, "n_layer": 3, "n_head": 2}, r"bias|ln_|wte|wpe", r"wte|wpe"),
     ("LlamaForCausalLM", "LlamaConfig", SMALL, r"norm|embed_tokens", r"embed_tokens"),
     ("BertForMaskedLM", "BertConfig", SMALL, r"bias|LayerNorm|embeddings", r"embeddings"),
-    ("ViTForImageClassification", "ViTConfig", {**SMALL, "image_size": 32}, r"bias|layernorm", r"embeddings"),
+    (
+        "ViTForImageClassification",
+        "ViTConfig",
+        {**SMALL, "image_size": 32},
+        r"bias|layernorm|cls_token|position_",
+        r"embeddings",
+    ),
     (
         "ResNetForImageClassification",
         "ResNetConfig",

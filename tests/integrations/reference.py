@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
+from torch.optim import swa_utils
 
 INPUTS = torch.arange(32.0).reshape(8, 4).sin()
 TARGETS = torch.arange(8.0).reshape(8, 1) + 3
@@ -31,3 +32,18 @@ def by_torch(base_lrs=(0.05,) * 8):
         optimizer.step()
     assert min(norms) > 0.5
     return model.state_dict(), lrs, norms
+
+
+def batch_norm_by_torch():
+    """Eight steps of SGD on the network with BatchNorm: the live model, and its average at a decay of 0.8."""
+    model = network().insert(1, nn.BatchNorm1d(3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.8), use_buffers=True)
+    for step in range(8):
+        optimizer.zero_grad()
+        mse_loss(model(INPUTS), TARGETS).backward()
+        if step == 0:  # the average starts from what the first step finds
+            average.update_parameters(model)
+        optimizer.step()
+        average.update_parameters(model)
+    return model, average.module.eval()

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from optim_hparams import ConfigError, Recipe, optim
 from tests.helpers import assert_identical
-from tests.integrations.reference import INPUTS, RECIPE, TARGETS, by_torch, network, with_lr
+from tests.integrations.reference import INPUTS, RECIPE, TARGETS, batch_norm_by_torch, by_torch, network, with_lr
 
 lightning = pytest.importorskip("lightning")
 
@@ -116,20 +116,48 @@ def test_the_lr_finders_result_survives_the_schedule(warmup, tmp_path):
     assert trainer.logger.column("lr")[warmup:] == pytest.approx(expected, rel=1e-5)
 
 
-def test_the_tuners_result_is_used_by_a_recipe_that_reads_it(tmp_path):
+@pytest.mark.filterwarnings("ignore:--lr reaches only")
+@pytest.mark.parametrize("way", ["callback", "tuner"])
+def test_every_group_keeps_its_ratio_in_the_search_and_after_it(way, tmp_path):
+    rules = {"hidden": {"match": "*.0.weight", "optimizer": {"muon": {"lr": 0.2}}}, "slow": {"ndim": 1, "lr_mult": 0.1}}
+    recipe, seen = {**RECIPE, "param_groups": {"rules": rules}}, []
+
     class Tuned(Module):
         lr = 0.05
 
         def configure_optimizers(self):
-            return configure_optimizers(self, Recipe.load(RECIPE, ["--lr", str(self.lr)]))
+            configured = configure_optimizers(self, Recipe.load(recipe, ["--lr", str(self.lr)]))
+            optimizer = configured["optimizer"]
+            optimizer.register_step_post_hook(lambda *_: seen.append([group["lr"] for group in optimizer.param_groups]))
+            return configured
 
-    module, trainer = Tuned(), trainer_for(tmp_path)
-    tuner = lightning.pytorch.tuner.Tuner(trainer)
-    tuner.lr_find(module, loader(2), min_lr=1e-4, max_lr=0.3, num_training=20, early_stop_threshold=None)
+    search = {"min_lr": 1e-4, "max_lr": 0.1, "early_stop_threshold": None}
+    finders = [lightning.pytorch.callbacks.LearningRateFinder(num_training_steps=20, **search)] * (way == "callback")
+    module, trainer = Tuned(), trainer_for(tmp_path, callbacks=finders)
+    if way == "tuner":
+        lightning.pytorch.tuner.Tuner(trainer).lr_find(module, loader(2), num_training=20, **search)
     trainer.fit(module, loader(2))
     assert module.lr != pytest.approx(0.05, rel=0.1)
     expected = [module.lr * (1 + math.cos(math.pi * step / 32)) / 2 for step in range(32)]
     assert trainer.logger.column("lr") == pytest.approx(expected, rel=1e-5)
+    assert len(seen) == 20 + 32
+    assert [lr / lrs[0] for lrs in seen for lr in lrs] == pytest.approx([1, 0.1, 4] * len(seen))
+
+
+def test_validation_sees_the_averages_of_weights_and_buffers_also_after_a_resume(tmp_path):
+    def fit(checkpoint=None):
+        module = Validated({"optimizer": {"sgd": {"lr": 0.05, "ema_decay": 0.8}}}, averaged=True)
+        module.layers.insert(1, torch.nn.BatchNorm1d(3))
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+        trainer = trainer_for(tmp_path, callbacks=[saver], enable_checkpointing=True)
+        trainer.fit(module, loader(), loader(), ckpt_path=checkpoint)
+        return trainer.logger.column("val_loss")[-1], module.layers.state_dict()
+
+    live, averaged = batch_norm_by_torch()
+    for checkpoint in (None, tmp_path / "step=4.ckpt"):
+        loss, weights = fit(checkpoint)
+        assert loss == pytest.approx(mse_loss(averaged(INPUTS), TARGETS).item(), rel=1e-5)
+        torch.testing.assert_close(weights["3.weight"], live[3].weight)
 
 
 def test_a_plateau_is_fed_each_validation(tmp_path):

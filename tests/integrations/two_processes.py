@@ -5,14 +5,33 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 
+from optim_hparams import Recipe
 from tests.integrations import test_lightning, test_transformers
-from tests.integrations.reference import RECIPE, by_torch, network
+from tests.integrations.reference import INPUTS, RECIPE, by_torch, network
 
 # The length is in samples, so a batch size that left out the other process would show.
 IN_SAMPLES = {**RECIPE, "scheduler": {"cosine_decay": {"t_max": "64sp"}}}
+
+
+def a_prepared_scheduler_steps_once_for_each_update():
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), network()
+    assert accelerator.num_processes == 2
+    built = Recipe({"sgd": {"lr": 0.1}}, scheduler="linear_decay").build(model, 8)
+    model, optimizer, scheduler = accelerator.prepare(model, *built)
+    lrs = []
+    for _ in range(6):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(INPUTS).sum())
+            lrs += scheduler.get_last_lr() * accelerator.sync_gradients
+            optimizer.step(), scheduler.step(), optimizer.zero_grad()
+    assert lrs == pytest.approx([0.1, 0.0875, 0.075])
+    scheduler.step(), scheduler.step()  # as after skipped steps, or to fast-forward
+    assert scheduler.get_last_lr() == pytest.approx([0.0375])
 
 
 def main(rank, folder):
@@ -20,6 +39,7 @@ def main(rank, folder):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # the trainers want them set; a file is used
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2, timeout=timeout)
+    a_prepared_scheduler_steps_once_for_each_update()
 
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "save_strategy": "epoch"}
     for checkpoint in (None, str(folder / "checkpoint-4")):

@@ -29,8 +29,9 @@ def check_plateau(trainer: Any, scheduler: Any) -> None:
 
 
 def check_averaged(ours: ClippingOptimizer | None) -> None:
-    if ours is None or not any(member._averages() for member in ours._members_that_are_fused()):
-        raise ConfigError("no average of the weights is kept: give the recipe's optimizer an ema_decay", ["averaged"])
+    if ours is None:
+        raise ConfigError("the trainer's optimizer is not ours, and has no ema_decay", ["averaged"])
+    ours._require_averages()
 
 
 def check_in_backward(trainer: Any, ours: ClippingOptimizer | None) -> None:

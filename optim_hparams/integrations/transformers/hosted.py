@@ -34,6 +34,8 @@ def taken_over(optimizer: Optimizer, model: nn.Module, resume: str | None) -> Op
         with under("resume"):
             ours._whose_hparams = choose("source of hyperparameters", resume, ("checkpoint", "config"))
     _give_names(ours, model)
+    if not ours._buffers.floats():
+        ours.average_buffers(model)
     return adopted
 
 

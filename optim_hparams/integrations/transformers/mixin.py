@@ -18,12 +18,14 @@ from transformers.trainer_utils import get_last_checkpoint
 from ... import optim
 from ..._errors import ConfigError
 from ..._numbers import lr_in_effect
+from ...groups.inventory import WithExtras
 from ...optim.averaging import reshard
 from ...optim.base import ClippingOptimizer
 from ...optim.reach import unwrapped
 from ...recipe import Recipe, as_recipe
-from . import arguments, hosted
+from . import arguments, hosted, resumed
 from .checks import check_averaged, check_in_backward, check_plateau, plateau_metric
+from .extras import with_extras
 from .files import describe_recipe, has_our_scheduler, load_optimizer, save_recipe
 
 if TYPE_CHECKING:
@@ -78,6 +80,9 @@ class RecipeMixin(_Base):
         self._trial_of_run: Any = None
         self._sizes: dict[str, Any] = {}
         self._own_scheduler: Any = None
+        self._trained: Any = None  # the model, with whatever else the recipe trains
+        self._is_resumed = False
+        self._real_arguments: dict[str, float] = {}  # those that did not say what ran
         self._given_arguments: dict[str, Any] = {}  # those that stand changed during a run
         self._clips_in_step = self._is_evaluating = self._holds_averages = self._has_stand_in = False
         self._max_grad_norm = self.args.max_grad_norm  # which stands at 0 in `args` while Trainer would clip
@@ -109,6 +114,7 @@ class RecipeMixin(_Base):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._running, self._trial_of_run, self._holds_averages = self.recipe, trial, False
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
+        self._is_resumed = bool(folder)
         if self.recipe is None and not self._was_given_optimizers and folder and has_our_scheduler(folder):
             self._running = Recipe.load(self.args)
             arguments.warn_of_other_recipe(Path(folder) / "recipe.yaml", self.args)
@@ -164,8 +170,19 @@ class RecipeMixin(_Base):
         elif self.optimizer is None:
             if not self._sizes:
                 raise RuntimeError("the optimizer is built by train(), which knows the run's length")
-            self.optimizer, self._own_scheduler = self._running._build_for_trainer(model, self._sizes, self._resume)
+            self._trained = with_extras(self, model, functools.partial(self._hosts_optimizer, *args, **kwargs))
+            built = self._running._build_for_trainer(self._trained, self._sizes, self._resume)
+            self.optimizer, self._own_scheduler = built
         return self.optimizer
+
+    def _hosts_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """It only tells which parameters the host trains, so it is of the plainest kind."""
+        chosen, self.args.optim = self.args.optim, "adamw_torch"
+        try:
+            super().create_optimizer(*args, **kwargs)
+            return self.optimizer
+        finally:
+            self.args.optim, self.optimizer = chosen, None
 
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
         if self._running is None:  # a subclass may make both here, without the two methods
@@ -199,10 +216,16 @@ class RecipeMixin(_Base):
                 raise ConfigError(f"{type(self).__name__} makes its own optimizer, so leave `recipe` out")
             self._clips_in_step = True
             check_plateau(self, self._own_scheduler)
+            if self._is_resumed:
+                self._running = resumed.as_run(self._running, self._trained, self.optimizer.param_groups)
+                self._change_arguments(arguments.as_arguments(self._running))
         elif ours is not None:
             self._fuse_clipping(ours)
             if self._resume == "config" and hasattr(self.lr_scheduler, "base_lrs"):  # it has loaded the saved ones
                 self.lr_scheduler.base_lrs = [group["initial_lr"] for group in ours.param_groups]
+        if self._running is None and not self.is_deepspeed_enabled:
+            self._real_arguments = resumed.arguments_of(self.optimizer.param_groups, self.args)
+            self._change_arguments(self._real_arguments)
         if self._uses_averages:
             check_averaged(ours)
         if self._steps_in_backward:
@@ -304,7 +327,12 @@ class RecipeMixin(_Base):
             save_recipe(self._running, Path(output_dir or self.args.output_dir or ""))
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        super().create_model_card(*args, **kwargs)
+        configured = {name: getattr(self.args, name) for name in self._real_arguments}
+        vars(self.args).update(self._real_arguments)
+        try:
+            super().create_model_card(*args, **kwargs)
+        finally:
+            vars(self.args).update(configured)
         card = Path(self.args.output_dir or "") / "README.md"
         if self._running is not None and self.is_world_process_zero() and card.is_file():
             describe_recipe(card, self._running)
@@ -335,6 +363,10 @@ class _Companion(TrainerCallback):
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._trainer._after_step()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self._trainer._trained, WithExtras):  # Trainer clears only the model's gradients
+            self._trainer.optimizer.zero_grad()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._trainer._end_run()

@@ -1,0 +1,94 @@
+"""Checking that the ranks hold replicas of one model, as clipping and skipping assume unless they are told otherwise.
+
+Replicas have the same gradient norm. Each optimizer leaves its first norms in the process group's store, and looks for
+them among those of the next rank. No call here waits for another rank, which may have no such optimizer at all.
+"""
+
+from __future__ import annotations
+
+import math
+import uuid
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from torch import Tensor
+
+from .._errors import ConfigError
+from ..params.sharding import is_distributed
+
+# A replica that has its second norm has been through a backward that this rank began after posting its first.
+_NORMS = 2
+_STEPS_THAT_ALL_LOOK, _LAST_STEP = 8, 1024  # between them, only powers of two look
+_TOLERANCE = 1e-6  # for ranks on different hardware
+
+Norms = dict[str, list[float]]  # for each optimizer of one rank
+
+
+class ReplicaCheck:
+    def __init__(self) -> None:
+        self.is_done = False
+        self._name = uuid.uuid4().hex
+        self._posted = self._steps = 0
+
+    def before_update(self, grad_norm: Tensor) -> None:
+        """Raise if the next rank is known to hold other parameters. The first steps wait for their own device."""
+        if not is_distributed() or dist.get_world_size() == 1:
+            self.is_done = True
+            return
+        step = self._steps + 1
+        try:
+            if self._posted < _NORMS:
+                self._post(float(grad_norm))
+            if self._posted == _NORMS and (step <= _STEPS_THAT_ALL_LOOK or step.bit_count() == 1):
+                self._compare()
+        except RuntimeError as error:  # the rank that served the store may have finished
+            self.is_done = True
+            warnings.warn(f"cannot check that the ranks hold replicas, so that is assumed: {error}", stacklevel=2)
+        self._steps = step
+        self.is_done |= step >= _LAST_STEP
+
+    def _post(self, norm: float) -> None:
+        if 0 < norm < math.inf:  # any two models may share the others
+            _store().append(_key(dist.get_rank()), f"{self._name} {norm!r}\n")
+            self._posted += 1
+
+    def _compare(self) -> None:
+        rank = dist.get_rank()
+        neighbour = (rank + 1) % dist.get_world_size()
+        ours, theirs = _read(rank), _read(neighbour)
+        if self._name not in ours or _is_among(ours[self._name], theirs):  # the first, in a new process group
+            self.is_done = True
+        # An optimizer that only this rank has is no fault. One without a replica on each side is.
+        elif strangers := [norms for norms in theirs.values() if len(norms) == _NORMS and not _is_among(norms, ours)]:
+            raise ConfigError(
+                f"ranks {rank} and {neighbour} do not hold replicas of one model: their first gradient norms were "
+                f"{ours[self._name][0]:.6g} and {strangers[-1][0]:.6g}, so each has clipped and skipped alone. "
+                "If they hold pipeline stages, set `across` to 'world', or to the process group that the stages "
+                "span. If only some parameters differ, such as experts, also name those in `split`. If each rank "
+                "trains a model of its own, set `across` to 'rank'",
+                ["clip", "across"],
+            )
+
+
+def _store() -> Any:
+    return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+
+
+def _key(rank: int) -> str:
+    return f"optim_hparams/first norms/{rank}"
+
+
+def _read(rank: int) -> Norms:
+    norms: Norms = defaultdict(list)
+    if _store().check([_key(rank)]):  # `get` alone would wait for the key
+        for name, norm in map(str.split, _store().get(_key(rank)).decode().splitlines()):
+            norms[name].append(float(norm))
+    return norms
+
+
+def _is_among(norms: list[float], others: Norms) -> bool:
+    known = np.array([norm for posted in others.values() for norm in posted])
+    return any(np.isclose(known, norm, rtol=_TOLERANCE, atol=0).any() for norm in norms)
