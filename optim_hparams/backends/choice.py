@@ -14,7 +14,6 @@ from ..compiler.program import Pass, Tally
 from . import selfcheck
 from .addresses import KernelBackend
 from .batch import Backend
-from .cpu import CpuBackend, cache
 from .selfcheck import Checked
 from .torch_ops import TorchBackend
 
@@ -22,7 +21,7 @@ BACKENDS = ("auto", "torch", "cpu", "triton")
 TORCH = TorchBackend()
 
 _KERNEL_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton"}
-_LIBRARIES = {"cpu": "numba", "triton": "triton"}
+_LIBRARIES = {"cpu": "llvmlite", "triton": "triton"}
 
 _kernels: dict[str, KernelBackend] = {}
 _faults: dict[tuple[str, torch.device, Checked], str | None] = {}  # of every kernel that has been tried
@@ -105,8 +104,10 @@ def _load(name: str, device: torch.device, kernel: Checked) -> KernelBackend:
     if name == "cpu":
         if device.type != "cpu":
             raise BackendError(f"it takes CPU tensors, not {device.type}")
+        from .cpu import CpuBackend, jit
+
         operands = kernel.operands if isinstance(kernel, Pass) else ()
-        if any(operand.dtype == torch.float16 for operand in operands) and not cache.converts_float16():
+        if any(operand.dtype == torch.float16 for operand in operands) and not jit.converts_float16():
             raise BackendError("this processor has no fp16 conversion instructions")
         return _kernels.setdefault(name, CpuBackend())
     # The interpreter follows the table's addresses on the host, so it cannot take GPU tensors.

@@ -95,7 +95,7 @@ def _examine(backend: str, device: str) -> tuple[str, str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    print(f"Python {platform.python_version()}, torch {torch.__version__}, {_version('numba')}, {_version('triton')}")
+    print(f"Python {platform.python_version()}, torch {torch.__version__}, {_version('llvmlite')}, {_version('triton')}")
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no CUDA or ROCm GPU"
     print(f"{platform.machine()}, {torch.get_num_threads()} threads, {gpu}; kernel cache in {cache.directory()}\n")
     is_there = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}

@@ -1,4 +1,4 @@
-"""The `cpu` back end: a Numba kernel, vectorised and threaded, called once for all tensors."""
+"""The `cpu` back end: kernels in LLVM vector code, each called once for all tensors, on torch's threads."""
 
 from __future__ import annotations
 
@@ -10,50 +10,64 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ...compiler.program import Pass
+from ...compiler.program import Pass, Tally
 from ...rules.value import Per
 from ..addresses import FIRST_CHUNK, KernelBackend
-from ..batch import Batch, as_index
+from ..batch import Batch, Launch, Tensors
 from ..ledger import Ledger
-from . import cache, codegen, threads
+from . import jit, passes, tallies, threads
+from .request import TILE_COLUMNS, Request, TallyRequest
 
 _ELEMENTS_PER_THREAD = 16_384  # below this, waking another thread costs more than it saves
-
-
-@functools.cache
-def _c_library() -> tuple[ctypes.CDLL, int, int]:
-    """The library, and the addresses of its functions that get and set a thread's floating-point modes."""
-    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-    getter, setter = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (library.fegetenv, library.fesetenv))
-    return library, getter, setter
+_C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 
 
 class CpuBackend(KernelBackend):
     name = "cpu"
-    tile_columns = codegen.TILE_COLUMNS
+    tile_columns = TILE_COLUMNS
 
-    def chunk_size(self, walk: Pass) -> int:
+    def __init__(self) -> None:
+        self._compiled = functools.cache(_compile)
+
+    def chunk_size(self, kernel_pass: Pass) -> int:
         return 32_768
 
-    def starter(self, walk: Pass, table: np.ndarray, batch: Batch, ledger: Ledger) -> Callable[[], None]:
-        kernel, chunks = cache.kernel(codegen.source(walk)), int(table[-1, FIRST_CHUNK])
+    def starter(self, kernel_pass: Pass, table: np.ndarray, batch: Batch, ledger: Ledger) -> Callable[[], None]:
+        kernel, chunks = self._compiled(kernel_pass), int(table[-1, FIRST_CHUNK])
         useful_threads = max(1, min(chunks, int(batch.sizes(Per.ELEMENT).sum()) // _ELEMENTS_PER_THREAD))
-        columns = [] if walk.is_tiled else [summed.into for summed in walk.sums]
-        per_chunk, rows = np.empty((len(columns), chunks)), as_index(batch.slots)
-        library, get_modes, set_modes = _c_library()
-        modes = (ctypes.c_int64 * 16)()
-        request = codegen.Request(
-            0, chunks, table.ctypes.data, ledger.numbers.ctypes.data, per_chunk.ctypes.data,
-            get_modes, set_modes, ctypes.addressof(modes),
-        )  # fmt: skip
+        arrays = table, ledger.numbers, np.empty((len(kernel_pass.sums), chunks))
+        modes, get_modes = (ctypes.c_int64 * 16)(), _C_LIBRARY.fegetenv
+        functions = (ctypes.cast(each, ctypes.c_void_p).value for each in (get_modes, _C_LIBRARY.fesetenv))
+        addresses = *(array.ctypes.data for array in arrays), *functions, ctypes.addressof(modes)
+        request = _as_words(Request(0, 0, chunks, len(table) - 1, *addresses), arrays)
 
         def start() -> None:
-            # torch.set_flush_denormal reaches only its own thread, so the others take this one's modes while they work.
-            library.fegetenv(modes)
-            words = (ctypes.c_int64 * len(request))(*request)
-            threads.run(kernel, ctypes.addressof(words), min(torch.get_num_threads(), useful_threads))
-            for column, sums in zip(columns, per_chunk):
-                with np.errstate(all="ignore"):
-                    ledger.numbers[rows, column] = np.add.reduceat(sums, table[:-1, FIRST_CHUNK])
+            get_modes(modes)
+            request[0] = request[1] = 0
+            threads.run(kernel, request, min(torch.get_num_threads(), useful_threads))
 
         return start
+
+    def prepare_tally(self, tally: Tally, rows: np.ndarray, ledger: Ledger) -> Launch:
+        arrays = numbers, rows = ledger.numbers, rows.astype(np.int64)
+        request = TallyRequest(numbers.ctypes.data, *numbers.shape, rows.ctypes.data, len(rows))
+        return _TallyLaunch(self._compiled(tally), _as_words(request, arrays))
+
+
+class _TallyLaunch(Launch):
+    def __init__(self, kernel: threads.Kernel, request: ctypes.Array[ctypes.c_int64]) -> None:
+        self._kernel, self._request = kernel, request
+
+    def run(self, tensors: Tensors) -> None:
+        self._kernel(self._request)
+
+
+def _compile(kernel: Pass | Tally) -> threads.Kernel:
+    return threads.Kernel(jit.address_of(passes.source(kernel) if isinstance(kernel, Pass) else tallies.source(kernel)))
+
+
+def _as_words(request: tuple[int, ...], arrays: object) -> ctypes.Array[ctypes.c_int64]:
+    """They keep alive the `arrays` whose addresses they hold."""
+    words = (ctypes.c_int64 * len(request))(*request)
+    words.arrays = arrays  # type: ignore[attr-defined]
+    return words

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-_Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # calls through it release the GIL
+Kernel: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # calls through it release the GIL
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
@@ -22,7 +22,7 @@ def _openmp_parallel() -> Any:
         parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel  # found through torch's own dependencies
     except (OSError, AttributeError):
         return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.argtypes = [Kernel, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
     return parallel
 
@@ -43,17 +43,17 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="optim_hparams")
 
 
-def run(kernel: int, job: int, threads: int) -> None:
-    """Call `kernel(job)` on `threads` threads and wait for all of them."""
-    process = os.getpid()
+def run(kernel: Kernel, request: Any, threads: int) -> None:
+    """Call `kernel(request)` on `threads` threads and wait for all of them."""
+    if threads == 1:
+        kernel(request)
     # After a fork, OpenMP would wait for ever for its parent's threads.
-    if threads > 1 and not _was_forked(process) and (parallel := _openmp_parallel()):
-        parallel(kernel, job, threads, 0)
-        return
-    worker = _Worker(kernel)
-    helpers = [_pool(process).submit(worker, job) for _ in range(threads - 1)]
-    try:
-        worker(job)
-    finally:  # also on Ctrl-C: the job's memory must outlive its threads
-        for helper in helpers:
-            helper.result()
+    elif not _was_forked(os.getpid()) and (parallel := _openmp_parallel()):
+        parallel(kernel, request, threads, 0)
+    else:
+        helpers = [_pool(os.getpid()).submit(kernel, request) for _ in range(threads - 1)]
+        try:
+            kernel(request)
+        finally:  # also on Ctrl-C: the request's memory must outlive its threads
+            for helper in helpers:
+                helper.result()

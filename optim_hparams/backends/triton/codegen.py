@@ -12,7 +12,7 @@ from ...compiler.columns import PROCEED
 from ...compiler.program import BLOCK, Operand, Pass
 from ...rules.value import Per
 from ..addresses import ADDRESSES, COLUMNS, FIRST_CHUNK, MATRICES, NUMBERS, ROWS, SPAN, TILE_ROWS, UNITS, table_width
-from ..codegen import OPERATORS, indent, spell
+from .spelling import OPERATORS, indent, spell
 from .launching import IS_AMD
 
 # Eight elements a thread make a 128-bit access even in 16-bit types. Never autotune: that reruns the update.

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..addresses import NUMBERS
-from ..codegen import define
+from .spelling import define
 
 _NUMBERS = tl.constexpr(NUMBERS)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from ...compiler.program import Tally
-from ..codegen import indent, spell
+from .spelling import indent, spell
 from .codegen import SPELLINGS
 
 ROWS_AT_ONCE = 128

@@ -1,4 +1,4 @@
-"""Spelling a pass as Python source, which Numba and Triton both compile from."""
+"""Spelling a pass as Python source, which Triton compiles."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import linecache
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..compiler.program import Instruction
+from ...compiler.program import Instruction
 
 # Positional fields are an instruction's arguments. Each kernel adds the operations that it spells its own way.
 OPERATORS = {
