@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from . import comparisons, finetuning, memory, offload, overheads, report, steps, text, training, tuning
+from . import comparisons, finetuning, memory, offload, overheads, report, small, steps, text, training, tuning
 from .workloads import WORKLOADS
 
 PARTS = (
-    "steps", "comparisons", "offload", "memory", "text", "widths", "untuned", "scaling", "startup", "transformer",
-    "precision", "finetuning", "soak", "huge",
+    "steps", "small", "comparisons", "offload", "memory", "text", "widths", "untuned", "scaling", "startup",
+    "transformer", "precision", "finetuning", "soak", "huge",
 )  # fmt: skip
 
 
@@ -54,6 +54,7 @@ def main() -> None:
         add(*report.tables(results, args.device))
         report.chart(results, args.output / "speed.png")
     others = {
+        "small": small.compare,
         "comparisons": comparisons.compare,
         "offload": offload.compare,
         "widths": tuning.widths,

@@ -87,7 +87,7 @@ def scaling(device: str) -> str:
 
 def startup(device: str) -> str:
     def run(cache: str) -> list[float]:
-        variables = {**os.environ, "OPTIM_HPARAMS_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+        variables = {**os.environ, "TRITON_CACHE_DIR": cache}
         command = [sys.executable, "-c", _START.format(device=device)]
         return list(
             map(float, subprocess.check_output(command, env=variables, cwd=Path(__file__).parent.parent).split())
@@ -102,8 +102,8 @@ def startup(device: str) -> str:
         "`import optim_hparams`, after torch": [laps[0] for laps in warm],
         "The same with `registry`, which loads yahp": [sum(laps[:2]) for laps in warm],
         "The same with `Recipe` too": [sum(laps[:3]) for laps in warm],
-        "First step with clipping on the medium workload, cold cache": [laps[3] for laps in cold],
-        "The same with a warm cache": [laps[3] for laps in warm],
+        "First step with clipping on the medium workload": [laps[3] for laps in cold],
+        **({"The same with Triton's cache warm": [laps[3] for laps in warm]} if device == "cuda" else {}),
     }
     return table("Starting", ["new process", "s"], ([k, f"{statistics.median(v):.2f}"] for k, v in figures.items()))
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numba
-import numpy as np
 import torch
 from torch import Tensor
+
+from optim_hparams import optim
+from optim_hparams.rules import Rule
 
 from .measure import Step
 
@@ -67,27 +68,25 @@ def with_grad_scale(params: list[Tensor], fused: Any) -> Step:
     return step
 
 
-@numba.njit(parallel=True)
-def _touch_two(grad: np.ndarray, param: np.ndarray, first: np.ndarray) -> None:
-    for i in numba.prange(len(grad)):
-        param[i] += grad[i]
-        first[i] += grad[i]
+def _add_to_all(param: Any, grad: Any, state: Any, c: Any) -> Any:
+    state.first += grad
+    if c.has_second:
+        state.second += grad
+    return param + grad
 
 
-@numba.njit(parallel=True)
-def _touch_three(grad: np.ndarray, param: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
-    for i in numba.prange(len(grad)):
-        param[i] += grad[i]
-        first[i] += grad[i]
-        second[i] += grad[i]
+class _Touching(optim.FusedOptimizer):
+    rule = Rule(
+        "floor", {"first": 0.0, "second": 0.0}, lambda group, step: {"has_second": group["states"] == 2}, _add_to_all
+    )
 
 
 def floor(elements: int, weight_bytes: int, states: int, device: str) -> Callable[[], object]:
-    """A loop with next to no arithmetic that reads and writes a step's bytes; on a GPU, a copy of as many."""
+    """A kernel with next to no arithmetic, on one tensor, that reads and writes a step's bytes. On a GPU, a copy."""
     if device == "cuda":
         source = torch.ones(elements * (3 * weight_bytes + 8 * states) // 2, dtype=torch.uint8, device=device)
         target = torch.empty_like(source)
         return lambda: target.copy_(source)
-    weight = torch.int32 if weight_bytes == 4 else torch.int16
-    arrays = [torch.ones(elements, dtype=dtype).numpy() for dtype in (weight, weight, *[torch.int32] * states)]
-    return lambda: (_touch_two if states == 1 else _touch_three)(*arrays)
+    weight = torch.ones(elements, dtype=torch.float32 if weight_bytes == 4 else torch.bfloat16)
+    weight.grad = torch.ones_like(weight)
+    return _Touching([weight], {"lr": 1.0, "states": states}, rounding="nearest").step

@@ -37,6 +37,8 @@ FINITE, NOT_POSITIVE = Range(-_LARGEST), Range(-_LARGEST, 0.0)
 
 def number(key: str, value: Any, allowed: Range = NOT_NEGATIVE) -> float:
     """`value` as a float, or a ConfigError."""
+    if type(value) is float and allowed.least <= value <= allowed.most:  # a step checks every setting
+        return value
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

@@ -38,10 +38,10 @@ from .hparams.schedule_registry import read_schedules, timetable, write_schedule
 from .hparams.scheduling import Timetable
 from .optim.base import ClippingOptimizer
 from .optim.combined import Combined
+from .rules.rule import Groups
 from .schedules import Scheduler, shapes
 from .schedules.time import Clock, parse_time
 from .schedules.tracks import EXEMPT
-from .step.jobs import Groups
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -53,6 +53,25 @@ def kernel(request):
 
 
 @pytest.fixture
+def bound(monkeypatch):
+    """The position of each parameter that is bound from now on."""
+    from optim_hparams.step.binding import Binding
+
+    positions, bind = [], Binding._bind_one
+    monkeypatch.setattr(Binding, "_bind_one", lambda self, n, *rest: positions.append(n) or bind(self, n, *rest))
+    return positions
+
+
+@pytest.fixture
+def no_kernels_yet(monkeypatch):
+    """As in a new process, each kernel is written and checked when it is first used."""
+    from optim_hparams.backends import choice
+
+    for name, empty in ("_kernels", {}), ("_faults", {}), ("_warned", set()):
+        monkeypatch.setattr(choice, name, empty)
+
+
+@pytest.fixture
 def write(tmp_path):
     def write(content, name="run.yaml"):
         path = tmp_path / name
@@ -78,7 +97,7 @@ def scratch_registry():
 
 
 def pytest_collection_finish():
-    """Numba makes much garbage, and each collection of it would walk every library that the tests have imported."""
+    """Each collection of garbage would walk every library that the tests have imported."""
     gc.freeze()
     gc.set_threshold(50_000)
 

@@ -9,7 +9,15 @@ import pytest
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "optim_hparams"
-SHARED = {"_errors", "_decode", "_files", "_numbers", "_callers"}  # helpers that import only each other
+SHARED = {
+    "_errors",
+    "_decode",
+    "_files",
+    "_numbers",
+    "_callers",
+    "_signals",
+    "_torch",
+}  # helpers that import only each other
 MAY_IMPORT = {
     "rules": set(),
     "compiler": {"rules"},
@@ -27,7 +35,7 @@ MAY_IMPORT = {
 }
 for name in ("recipe", "compat", "integrations", "trainer", "cli", "__main__", "__init__"):
     MAY_IMPORT[name] = {*MAY_IMPORT, "__version__"}
-ONLY_IN = {"yahp": "hparams", "numba": "backends", "triton": "backends", "hydra": "config"}
+ONLY_IN = {"yahp": "hparams", "llvmlite": "backends", "triton": "backends", "hydra": "config"}
 ONLY_IN |= {"transformers": "integrations", "lightning": "integrations", "axolotl": "integrations"}
 
 

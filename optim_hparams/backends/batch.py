@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from .ledger import Ledger, ledger_on
 
 # Under each operand's name, one for every parameter.
 Tensors = Mapping[str, Sequence[Tensor]]
-Addresses = Mapping[str, np.ndarray]
+Addresses = Mapping[str, Any]  # in an array or a list
 
 
 class Batch(NamedTuple):
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
     device: torch.device
     shapes: np.ndarray  # for every parameter, the number of its matrices, and their rows and columns
-    slots: np.ndarray  # each one's row in the ledger
+    ledger_rows: np.ndarray  # each one's row in the ledger
     addresses: Addresses  # of the operands that stay where they are from step to step
     one_at_a_time: bool = False  # whether tensors may share memory, or be of kinds that do not mix
 
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 
     def part(self, indices: list[int]) -> Batch:
         addresses = {name: column[indices] for name, column in self.addresses.items()}
-        return self._replace(shapes=self.shapes[indices], slots=self.slots[indices], addresses=addresses)
+        return self._replace(shapes=self.shapes[indices], ledger_rows=self.ledger_rows[indices], addresses=addresses)
 
     def over(self, per: Per) -> Batch:
         """As a pass over rows, columns or matrices sees it."""
@@ -81,20 +81,20 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def prepare_pass(self, walk: Pass, batch: Batch, ledger: Ledger) -> Launch: ...
+    def prepare_pass(self, kernel_pass: Pass, batch: Batch, ledger: Ledger) -> Launch: ...
 
-    def prepare_tally(self, tally: Tally, slots: np.ndarray, ledger: Ledger) -> Launch:
-        return _TallyOnHost(tally, slots, ledger)
+    def prepare_tally(self, tally: Tally, ledger_rows: np.ndarray, ledger: Ledger) -> Launch:
+        return _TallyOnHost(tally, ledger_rows, ledger)
 
     def prepare(self, kernel: Pass | Tally, batch: Batch, ledger: Ledger) -> Launch:
         if isinstance(kernel, Tally):
-            return self.prepare_tally(kernel, batch.slots, ledger)
+            return self.prepare_tally(kernel, batch.ledger_rows, ledger)
         return self.prepare_pass(kernel, batch.over(kernel.over), ledger)
 
-    def run_once(self, walk: Pass, tensors: Tensors, batch: Batch, numbers: np.ndarray) -> Ledger:
+    def run_once(self, kernel_pass: Pass, tensors: Tensors, batch: Batch, numbers: np.ndarray) -> Ledger:
         """Run a pass outside any plan."""
         ledger = ledger_on(self.ledger_device(batch.device), numbers)
-        launch = self.prepare_pass(walk, batch, ledger)
+        launch = self.prepare_pass(kernel_pass, batch, ledger)
         launch.locate(AddressesOf(tensors))
         ledger.upload()
         launch.run(tensors)
@@ -113,18 +113,18 @@ class AddressesOf(dict[str, np.ndarray]):
 
 
 class _TallyOnHost(Launch):
-    def __init__(self, tally: Tally, slots: np.ndarray, ledger: Ledger) -> None:
+    def __init__(self, tally: Tally, ledger_rows: np.ndarray, ledger: Ledger) -> None:
         self._tally, self._numbers = tally, ledger.numbers
-        self._rows = as_index(slots)
+        self._rows = as_index(ledger_rows)
 
     def run(self, tensors: Tensors) -> None:
         reference.tally(self._tally, self._numbers, self._rows)
 
 
-def as_index(slots: np.ndarray) -> np.ndarray | slice:
-    """A slice, which NumPy is much quicker with, if the slots follow each other."""
-    is_run = len(slots) and (np.diff(slots) == 1).all()
-    return slice(int(slots[0]), int(slots[-1]) + 1) if is_run else slots
+def as_index(ledger_rows: np.ndarray) -> np.ndarray | slice:
+    """A slice, which NumPy is much quicker with, if the ledger_rows follow each other."""
+    is_run = len(ledger_rows) and (np.diff(ledger_rows) == 1).all()
+    return slice(int(ledger_rows[0]), int(ledger_rows[-1]) + 1) if is_run else ledger_rows
 
 
 def as_one_row(tensors: Sequence[Tensor]) -> Batch:

@@ -1,6 +1,6 @@
 """Passes and tallies in plain NumPy: simple enough to check the kernels against.
 
-A pass is far too slow this way for anything else. A tally is not, so the host runs its own here.
+A pass is far too slow this way for anything else. A tally is not, so the `torch` back end runs its own here.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from ..compiler.columns import PROCEED
-from ..compiler.program import BLOCK, NUMPY_OPS, Instruction, Pass, Tally
+from ..compiler.host import NUMPY_OPS
+from ..compiler.program import BLOCK, Instruction, Pass, Tally
 from ..rules.value import Per
 
 # NumPy has no bf16, so its bits are held in an int16.
@@ -53,7 +54,7 @@ def narrowed(values: np.ndarray, dtype: torch.dtype) -> np.ndarray:
     return (_bits(values) >> 16 if dtype == torch.bfloat16 else values).astype(HELD_AS[dtype])
 
 
-def run(walk: Pass, arrays: Sequence[np.ndarray], shape: Sequence[int], numbers: np.ndarray) -> list[np.ndarray]:
+def run(kernel_pass: Pass, arrays: Sequence[np.ndarray], shape: Sequence[int], numbers: np.ndarray) -> list[np.ndarray]:
     """Update the flat `arrays`, one for each operand, and give the sums. `shape` is matrices, rows and columns."""
     matrices, rows, columns = shape
     index = np.arange(matrices * rows * columns)
@@ -61,9 +62,9 @@ def run(walk: Pass, arrays: Sequence[np.ndarray], shape: Sequence[int], numbers:
     places[Per.COLUMN] = index // (rows * columns) * columns + index % columns
 
     values: list[np.ndarray] = []
-    for op, args, detail, kind in walk.instructions:
+    for op, args, detail, kind in kernel_pass.instructions:
         if op == "load":
-            operand = walk.operands[detail]
+            operand = kernel_pass.operands[detail]
             value = widened(arrays[detail], operand.dtype)[index // BLOCK if operand.per_block else places[operand.per]]
         elif op in ("number", "seed"):
             value = numbers[detail].astype(np.int64 if op == "seed" else np.float64)
@@ -73,16 +74,16 @@ def run(walk: Pass, arrays: Sequence[np.ndarray], shape: Sequence[int], numbers:
             value = (index + values[args[0]]) * values[args[1]]
         else:
             value = _OPS[op](*(values[arg] for arg in args))
-        dtype = {"float": HELD_AS[walk.real], "int": np.int32, "bool": bool}[kind]
+        dtype = {"float": HELD_AS[kernel_pass.real], "int": np.int32, "bool": bool}[kind]
         values.append(np.broadcast_to(value.astype(dtype), index.shape))
 
-    if walk.stores and not numbers[PROCEED]:
-        return [np.zeros(1) for _ in walk.sums]
-    for number, result in walk.stores.items():
-        operand = walk.operands[number]
+    if kernel_pass.stores and not numbers[PROCEED]:
+        return [np.zeros(1) for _ in kernel_pass.sums]
+    for number, result in kernel_pass.stores.items():
+        operand = kernel_pass.operands[number]
         arrays[number][:] = narrowed(values[result][:: BLOCK if operand.per_block else 1], operand.dtype)
-    terms = [values[value].astype(np.float64) ** (1 + squared) for value, _, squared, _ in walk.sums]
-    return [np.bincount(places.get(summed.per, index * 0), term) for summed, term in zip(walk.sums, terms)]
+    terms = [values[value].astype(np.float64) ** (1 + squared) for value, _, squared, _ in kernel_pass.sums]
+    return [np.bincount(places.get(summed.per, index * 0), term) for summed, term in zip(kernel_pass.sums, terms)]
 
 
 def tally(code: Tally, ledger: np.ndarray, rows: np.ndarray | slice) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ..compiler.program import Call, Program
+from ..compiler.program import Program
 from ..rules.value import Per
 from .batch import Addresses, Backend, Batch, Scratch, Tensors
 from .ledger import Ledger
@@ -29,29 +29,25 @@ class Runner:
     def __init__(
         self, program: Program, backend: Backend, batch: Batch, whole_shapes: Sequence[Sequence[int]], ledger: Ledger
     ) -> None:
-        self._program, self._ledger, self._slots = program, ledger, batch.slots
-        real = program.variant.real
+        self._program, self._ledger, self._ledger_rows = program, ledger, batch.ledger_rows
+        real, self._takes_tensors = program.variant.real, backend.name == "torch"
         self._scratch = {name: Scratch(batch.sizes(per), real, batch.device) for name, per in program.scratch.items()}
         addresses = {name: scratch.addresses for name, scratch in self._scratch.items()}
         batch = batch._replace(addresses={**batch.addresses, **addresses})
         self._stages = [[backend.prepare(own, batch, ledger) for own in stage.kernels] for stage in program.stages]
         for column, function in program.shape_numbers.items():
-            ledger.numbers[batch.slots, column] = np.fromiter(map(function, whole_shapes), np.float64)
+            ledger.numbers[batch.ledger_rows, column] = np.fromiter(map(function, whole_shapes), np.float64)
 
     def locate(self, addresses: Addresses) -> None:
         for launches in self._stages:
             for launch in launches:
                 launch.locate(addresses)
 
-    def run(self, tensors: Tensors, call: Callable[[Call], None]) -> Iterator[int]:
-        """Run one stage each time that it is advanced, and yield its number."""
-        tensors = {**tensors, **self._scratch_pieces}
-        for number, (stage, launches) in enumerate(zip(self._program.stages, self._stages)):
-            for launch in launches:
-                launch.run(tensors)
-            for own in stage.calls:
-                call(own)
-            yield number
+    def run_stage(self, number: int, tensors: Tensors) -> None:
+        """Its kernels. Any matrix calls are left to the caller."""
+        tensors = {**tensors, **self._scratch_pieces} if self._takes_tensors else tensors
+        for launch in self._stages[number]:
+            launch.run(tensors)
 
     def local_sums(self, stage: int) -> list[LocalSum]:
         sums = []
@@ -62,7 +58,7 @@ class Runner:
 
     def _cells(self, column: int) -> list[Tensor]:
         cells = self._ledger.tensor[:, column].split(1)
-        return [cells[slot] for slot in self._slots.tolist()]
+        return [cells[ledger_row] for ledger_row in self._ledger_rows.tolist()]
 
     @cached_property
     def _scratch_pieces(self) -> Tensors:

@@ -61,23 +61,23 @@ def _check_product(kernel: Product, device: torch.device, random: np.random.Gene
 
 def _check_tally(backend: KernelBackend, tally: Tally, device: torch.device, random: np.random.Generator) -> None:
     expected = _numbers([tally.instructions, tally.terms], (_TALLIED_ROWS + 2, columns_used(tally)), random)
-    slots = random.permutation(len(expected))[:_TALLIED_ROWS]
+    ledger_rows = random.permutation(len(expected))[:_TALLIED_ROWS]
     # Large and small numbers, and none at all, take both branches of what compares them.
     expected *= random.choice([0.0, 1.0, 1.0, 100.0], expected.shape)
     ledger = ledger_on(backend.ledger_device(device), expected.copy())
-    launch = backend.prepare_tally(tally, slots, ledger)
+    launch = backend.prepare_tally(tally, ledger_rows, ledger)
     ledger.upload()
     launch.run({})
-    reference.tally(tally, expected, slots)
+    reference.tally(tally, expected, ledger_rows)
     _compare(ledger.start_reading().wait(), expected, 0.0)
 
 
-def _check_pass(backend: KernelBackend, walk: Pass, device: torch.device, random: np.random.Generator) -> None:
-    shapes = _shapes(backend, walk)
+def _check_pass(backend: KernelBackend, kernel_pass: Pass, device: torch.device, random: np.random.Generator) -> None:
+    shapes = _shapes(backend, kernel_pass)
     batch = Batch(device, shapes, np.arange(len(shapes))[::-1], {})
-    numbers = _numbers([walk.instructions], (len(shapes), columns_used(walk)), random)
-    numbers[batch.slots, PROCEED] = np.arange(len(shapes)) != 2
-    expected = [[_noise(walk, operand, shape, random) for shape in shapes] for operand in walk.operands]
+    numbers = _numbers([kernel_pass.instructions], (len(shapes), columns_used(kernel_pass)), random)
+    numbers[batch.ledger_rows, PROCEED] = np.arange(len(shapes)) != 2
+    expected = [[_noise(kernel_pass, operand, shape, random) for shape in shapes] for operand in kernel_pass.operands]
     actual = [[torch.from_numpy(array.copy()).to(device) for array in column] for column in expected]
 
     def inner(memory: Any, operand: int, tensor: int) -> Any:
@@ -86,21 +86,27 @@ def _check_pass(backend: KernelBackend, walk: Pass, device: torch.device, random
 
     tensors = {
         operand.name: [inner(memory, n, t).view(operand.dtype) for t, memory in enumerate(actual[n])]
-        for n, operand in enumerate(walk.operands)
+        for n, operand in enumerate(kernel_pass.operands)
     }
-    scratch = {own.into: Scratch(batch.sizes(own.per), walk.real, device) for own in walk.sums if walk.is_tiled}
+    scratch = {
+        own.into: Scratch(batch.sizes(own.per), kernel_pass.real, device)
+        for own in kernel_pass.sums
+        if kernel_pass.is_tiled
+    }
     batch = batch._replace(addresses={name: own.addresses for name, own in scratch.items()})
-    ledger = backend.run_once(walk, tensors, batch, numbers.copy()).start_reading().wait()
+    ledger = backend.run_once(kernel_pass, tensors, batch, numbers.copy()).start_reading().wait()
     with np.errstate(all="ignore"):
         right_sums = [
-            reference.run(walk, [inner(column[t], n, t) for n, column in enumerate(expected)], shape, numbers[slot])
-            for t, (shape, slot) in enumerate(zip(shapes, batch.slots))
+            reference.run(
+                kernel_pass, [inner(column[t], n, t) for n, column in enumerate(expected)], shape, numbers[ledger_row]
+            )
+            for t, (shape, ledger_row) in enumerate(zip(shapes, batch.ledger_rows))
         ]
-        for operand, ours, theirs in zip(walk.operands, actual, expected):
+        for operand, ours, theirs in zip(kernel_pass.operands, actual, expected):
             found, right = _joined(ours), np.concatenate(theirs)
             _compare(reference.widened(found, operand.dtype), reference.widened(right, operand.dtype), 0.0)
-        for (*_, into), right in zip(walk.sums, map(np.concatenate, zip(*right_sums))):
-            found = _joined(scratch[into].split()) if scratch else ledger[batch.slots, into]
+        for (*_, into), right in zip(kernel_pass.sums, map(np.concatenate, zip(*right_sums))):
+            found = _joined(scratch[into].split()) if scratch else ledger[batch.ledger_rows, into]
             _compare(found, right, 1e-3)  # terms of both signs may cancel
 
 
@@ -109,11 +115,11 @@ def _joined(tensors: Sequence[Tensor]) -> np.ndarray:
     return np.concatenate([tensor.cpu().numpy() for tensor in tensors])
 
 
-def _shapes(backend: KernelBackend, walk: Pass) -> np.ndarray:
+def _shapes(backend: KernelBackend, kernel_pass: Pass) -> np.ndarray:
     """More than one chunk or tile, with a tail; then smaller tensors, of which the third is skipped."""
-    if walk.is_tiled:
+    if kernel_pass.is_tiled:
         return np.array([(1, TILE_ROWS + 3, 5), (2, 3, backend.tile_columns + 5), (3, 2, 7)])
-    return np.array([(2, 3, backend.chunk_size(walk) // 6 + 231), (1, 37, 29), (1, 1, 67), (3, 2, 7)])
+    return np.array([(2, 3, backend.chunk_size(kernel_pass) // 6 + 231), (1, 37, 29), (1, 1, 67), (3, 2, 7)])
 
 
 def _numbers(code: Sequence[Sequence[Instruction]], shape: tuple[int, int], random: np.random.Generator) -> np.ndarray:
@@ -126,12 +132,12 @@ def _numbers(code: Sequence[Sequence[Instruction]], shape: tuple[int, int], rand
     return numbers
 
 
-def _noise(walk: Pass, operand: Operand, shape: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def _noise(kernel_pass: Pass, operand: Operand, shape: np.ndarray, random: np.random.Generator) -> np.ndarray:
     size = int(axis_product(shape[None], operand.per)[0])
     size = (-(-size // BLOCK) if operand.per_block else size) + 2 * _GUARD + 1
     # A rule may take the root of a state, and one NaN would hide every fault in a sum. So states are seldom negative.
     if operand.per_block:  # blocks of values up to about 1
-        return random.choice(np.array([96, 97] if walk.sums else [96, 97, 256 + 112], np.int16), size)
+        return random.choice(np.array([96, 97] if kernel_pass.sums else [96, 97, 256 + 112], np.int16), size)
     if operand.dtype == torch.uint8:
         return random.choice(np.array([0x00, 0x05, 0x61, 0x6A, 0x73, 0x77, 0xE4, 0xEF, 0xF2], np.uint8), size)
     signs = random.choice([-1, 1], size) if operand.name in (GRAD, PARAM) else 1

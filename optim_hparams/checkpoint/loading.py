@@ -13,11 +13,11 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import brief, choose, under
+from .._signals import uninterrupted
 from ..params.naming import describe_param, listing
 from ..params.state import STORAGE_KEYS
 from ..schedules.fields import UNSCHEDULED, base_of, set_base, unscheduled, value_of
-from ..step.signals import uninterrupted
-from ..step.skipping import skipped_steps
+from ..step.pending import skipped_steps
 from .buffers import take_buffer_averages
 from .format import Group, saved_groups_of
 from .matching import Match, Saved, match_params

@@ -17,8 +17,7 @@ from ..params.eight_bit import as_held, eight_bit_keys, eight_bit_names
 from ..params.pinned import apart_from_its_slab
 from ..params.sharding import is_dtensor
 from ..params.state import STORAGE_KEYS, as_floats
-from ..step.jobs import Groups
-from .format import FORMAT_WITH_8_BITS, MEMBERS_OWN_KEYS, is_unsaved, unsaved
+from .format import FORMAT_WITH_8_BITS, MEMBERS_OWN_KEYS, Group, is_unsaved, unsaved
 
 
 def fused_checkpoint(optimizer: Optimizer, add_ons: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +79,7 @@ def _hide(checkpoint: dict[str, Any], key: str) -> None:
                 group[key] = unsaved()
 
 
-def joined_checkpoint(members: Sequence[Optimizer], groups: Groups) -> dict[str, Any]:
+def joined_checkpoint(members: Sequence[Optimizer], groups: Sequence[Group]) -> dict[str, Any]:
     """Each member saves itself, and the parameters are numbered anew in the order of `groups`."""
     number_of = {id(param): number for number, param in enumerate(p for group in groups for p in group["params"])}
     joined: dict[str, Any] = {"state": {}}

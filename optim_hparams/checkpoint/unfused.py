@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._numbers import plain
+from .._torch import holds_hooks
 from ..params.widening import to_widen, widened
 from .format import MEMBERS_OWN_KEYS, Group
 from .restorer import Misfit, Request, Restorer, Source, Staged
@@ -58,7 +59,7 @@ class UnfusedRestorer(Restorer):
         scratch = torch.ones_like(param).requires_grad_()
         scratch.grad = torch.ones_like(param)
         twin = object.__new__(type(self.optimizer))
-        own = {key: copy.copy(v) for key, v in vars(self.optimizer).items() if key != "step" and "_hooks" not in key}
+        own = {key: copy.copy(v) for key, v in vars(self.optimizer).items() if key != "step" and not holds_hooks(key)}
         groups = [{**copy.deepcopy(group), "params": [scratch]}]
         try:
             with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):

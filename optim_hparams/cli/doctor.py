@@ -12,7 +12,6 @@ import torch
 
 from .. import optim
 from ..backends.choice import choose_product, triton_is_interpreted
-from ..backends.cpu import cache
 from ..backends.selfcheck import WRONG_RESULTS
 from ..hparams.optimizers import BUILT_IN
 from ..optim import AdamW, BackendError, check_backends
@@ -95,9 +94,11 @@ def _examine(backend: str, device: str) -> tuple[str, str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    print(f"Python {platform.python_version()}, torch {torch.__version__}, {_version('llvmlite')}, {_version('triton')}")
+    print(
+        f"Python {platform.python_version()}, torch {torch.__version__}, {_version('llvmlite')}, {_version('triton')}"
+    )
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no CUDA or ROCm GPU"
-    print(f"{platform.machine()}, {torch.get_num_threads()} threads, {gpu}; kernel cache in {cache.directory()}\n")
+    print(f"{platform.machine()}, {torch.get_num_threads()} threads, {gpu}\n")
     is_there = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     devices = [device for device in is_there if is_there[device]]
     pairs = [("cpu", "cpu"), ("triton", "cpu" if triton_is_interpreted() else "cuda"), *(("torch", d) for d in devices)]

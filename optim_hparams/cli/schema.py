@@ -22,7 +22,7 @@ from ..hparams import (
 from ..hparams.base import annotations_of, default_of
 from ..hparams.groups import RuleHparams
 from ..optim.clip import CLIP_TYPES
-from ..optim.options import CHOICES
+from ..optim.options import OPTIONS
 
 Schema = dict[str, Any]
 
@@ -102,7 +102,10 @@ def recipe_schema() -> Schema:
             "clip": _any_of(_section(ClipHparams, type={"enum": list(CLIP_TYPES)}, scheduler=schedules), _NUMBER),
             "scheduler": schedules,
             "max_duration": {"type": ["string", "integer", "null"], "description": "The run's length, such as 90ep."},
-            "kernel": _section(KernelHparams, **{name: {"enum": list(choices)} for name, choices in CHOICES.items()}),
+            "kernel": _section(
+                KernelHparams,
+                **{name: {"enum": list(option.choices)} for name, option in OPTIONS.items() if option.choices},
+            ),
         },
         "definitions": {
             "optimizer": _choice(optimizer_registry),

@@ -14,7 +14,7 @@ SWITCH, SHARE = "averaging on", "averaging share"
 
 
 def coefficients(settings: Group) -> Coefficients:
-    decay = settings["add_ons"].get("ema_decay")
+    decay = settings.get("ema_decay")
     return {SWITCH: decay is not None, SHARE: 1 - (decay or 0.0)}
 
 

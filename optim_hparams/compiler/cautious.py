@@ -18,8 +18,7 @@ _LEAST_SHARE = 1e-3  # as in timm
 
 
 def coefficients(settings: Group) -> Coefficients:
-    add_ons = settings["add_ons"]
-    return {UPDATE: bool(add_ons.get("cautious")), DECAY: bool(add_ons.get("cautious_decay"))}
+    return {UPDATE: bool(settings.get("cautious")), DECAY: bool(settings.get("cautious_decay"))}
 
 
 def update(direction: Value, grad: Value, c: Mapping[str, Any]) -> Value:

@@ -11,7 +11,7 @@ def all_coefficients(rule: Rule, settings: Group, step: int) -> Coefficients:
     """The rule's own, and those of the pieces around it. The pieces' names hold a space, so that none can clash."""
     return {
         **rule.coefficients(settings, step),
-        **{kept_name(name): float(settings[name]) for name in rule.kept},
+        **({kept_name(name): float(settings[name]) for name in rule.kept} if rule.kept else {}),
         **clipping.coefficients(settings),
         **decay.coefficients(settings),
         **cautious.coefficients(settings),

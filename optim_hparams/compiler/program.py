@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from ..rules.reductions import MatrixCall
 from ..rules.rule import Rule
 from ..rules.value import Kind, Per, Value
 from .columns import FIRST_OWN
+from .host import HostCode
 
 GRAD, PARAM = "the gradient", "the parameter"  # as operand names, which no state can have
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -185,7 +184,7 @@ class Program:
 
     @functools.cached_property
     def is_stochastic(self) -> bool:
-        return any(instruction.op == "seed" for walk in self.passes for instruction in walk.instructions)
+        return any(instruction.op == "seed" for kernel_pass in self.passes for instruction in kernel_pass.instructions)
 
     @functools.cached_property
     def needs_whole_tensors(self) -> bool:
@@ -195,29 +194,34 @@ class Program:
     @functools.cached_property
     def needs_matrix_order(self) -> bool:
         """Whether a kernel must know where each row begins, so that only contiguous tensors will do."""
-        return bool(self.calls or self.scratch) or any(walk.reads_rows_or_columns for walk in self.passes)
+        return bool(self.calls or self.scratch) or any(kernel_pass.reads_rows_or_columns for kernel_pass in self.passes)
 
     @functools.cached_property
     def has_small_states(self) -> bool:
         return any(layout.per != Per.ELEMENT for layout in self.states.values())
 
-    def numbers(self, coefficients: Sequence[Sequence[float]]) -> np.ndarray:
-        """The `host_numbers`, in float64, for each row of coefficients."""
-        columns = np.fromiter(chain.from_iterable(coefficients), np.float64).reshape(len(coefficients), -1).T
-        table = np.empty((len(coefficients), len(self.host_numbers)))
-        with np.errstate(all="ignore"):
-            for column, value in enumerate(self.host_numbers):
-                table[:, column] = evaluate(value, columns, {})
-        return table
+    @functools.cached_property
+    def _names_and_switches(self) -> tuple[list[str], Any]:
+        signature = self.variant.signature
+        return [name for name, _ in signature], {name: on for name, on in signature if on is not None}.items()
 
+    def is_for(self, coefficients: Mapping[str, Any]) -> bool:
+        """Whether they have its signature."""
+        names, switches = self._names_and_switches
+        return list(coefficients) == names and switches <= coefficients.items()
 
-def evaluate(value: Value, coefficients: np.ndarray, pooled: Mapping[Value, float]) -> Any:
-    """On the host."""
-    if value.op == "coefficient":
-        return coefficients[value.detail]
-    if value.op in ("constant", "pooled"):
-        return value.detail if value.op == "constant" else pooled[value]
-    return NUMPY_OPS[value.op](*[evaluate(arg, coefficients, pooled) for arg in value.args])
+    @functools.cached_property
+    def pooling_stages(self) -> list[int]:
+        """The stage of each of its sums over the optimizer."""
+        return [number for number, stage in enumerate(self.stages) for _ in stage.pools]
+
+    @functools.cached_property
+    def compute_host_numbers(self) -> HostCode:
+        return HostCode(self.host_numbers, len(self.variant.signature))
+
+    @functools.cached_property
+    def compute_kept(self) -> HostCode:
+        return HostCode(list(self.kept.values()), len(self.variant.signature), [pool.value for pool in self.pools])
 
 
 def columns_used(kernel: Tally | Pass) -> int:
@@ -227,14 +231,6 @@ def columns_used(kernel: Tally | Pass) -> int:
     else:
         used = [*kernel.reads_numbers, *(summed.into for summed in kernel.sums if summed.per == Per.TENSOR)]
     return max([FIRST_OWN - 1, *used]) + 1
-
-
-NUMPY_OPS: dict[str, Callable[..., Any]] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "abs": np.abs,
-    "sqrt": np.sqrt, "maximum": np.maximum, "minimum": np.minimum, "where": np.where,
-    "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal, "ne": np.not_equal,
-    "truth": lambda x: x != 0, "sign": lambda x: np.where(x == x, np.sign(x), 0),
-}  # fmt: skip
 
 
 def load(operand: Operand) -> Value:

@@ -165,8 +165,8 @@ class _Cutter:
 
     def _add_pass(self, over: Per, stores: Mapping[Operand, Value], sums: Mapping[Value, int | str]) -> None:
         if stores or sums:
-            walk = make_pass(self._real, over, stores, sums, functools.partial(self._source, over))
-            self._passes.append(walk)  # after those that make its inputs
+            kernel_pass = make_pass(self._real, over, stores, sums, functools.partial(self._source, over))
+            self._passes.append(kernel_pass)  # after those that make its inputs
 
     def _take_kernels(self) -> tuple[Tally | Pass, ...]:
         def source(value: Value) -> int | None:

@@ -13,7 +13,8 @@ from ..rules.rule import State
 from ..rules.value import Per, UnsupportedOperationError, Value, as_float
 from . import averaging, cautious, clipping, decay, rounding, storage
 from .coefficients import kept_name
-from .program import GRAD, HALF_DTYPES, NUMPY_OPS, PARAM, Operand, StateLayout, Variant, load, spread
+from .host import NUMPY_OPS
+from .program import GRAD, HALF_DTYPES, PARAM, Operand, StateLayout, Variant, load, spread
 
 
 class Trace(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import shard_of
 from .entry import Group, State
 
 # bitsandbytes has 256 values to a block, and had 2,048 before its version 0.44.
@@ -55,7 +56,7 @@ def _dequantized(value: Any) -> Any:
 
 
 def is_torchaos(value: Any) -> bool:
-    return type(getattr(value, "_local_tensor", value)).__module__.startswith("torchao.")
+    return type(shard_of(value)).__module__.startswith("torchao.")
 
 
 def unwrapped_bnb(state: State) -> dict[str, Any]:

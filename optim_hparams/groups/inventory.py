@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from .._errors import ConfigError, brief
+from .._torch import WRAPPERS, child_table, is_flattened_by_fsdp1, parameter_table
 
 
 class WithExtras(NamedTuple):
@@ -19,15 +20,6 @@ class WithExtras(NamedTuple):
 
 
 Modules = nn.Module | Mapping[str, nn.Module] | WithExtras
-
-# Wrapper classes by name, so that none of them needs importing, with the attribute that holds what they wrap.
-_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-}
 
 
 class Alias(NamedTuple):
@@ -61,8 +53,8 @@ def class_names(module: nn.Module) -> list[str]:
 
 def unwrap(module: nn.Module) -> nn.Module:
     for name in class_names(module):
-        if name in _WRAPPERS:
-            return unwrap(getattr(module, _WRAPPERS[name]))
+        if name in WRAPPERS:
+            return unwrap(getattr(module, WRAPPERS[name]))
     return module
 
 
@@ -73,7 +65,7 @@ def join(prefix: str, name: str) -> str:
 def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     module = unwrap(module)
     yield path, module
-    for name, child in module._modules.items():  # named_children would skip a module that is registered twice
+    for name, child in child_table(module).items():
         if child is not None:
             yield from _walk(child, join(path, name))
 
@@ -90,7 +82,7 @@ def as_module(model: Modules) -> nn.Module:
     for name, module in model.items():
         if not isinstance(name, str) or not name or "." in name:
             raise TypeError(f"a module's name is text without a dot, got {brief(name)}")
-        holder._modules[name] = as_module(module)  # add_module would refuse such names as `training`
+        child_table(holder)[name] = as_module(module)  # add_module would refuse such names as `training`
     return holder
 
 
@@ -99,7 +91,7 @@ def take_inventory(model: Modules) -> Inventory:
     modules.update(model.extras if isinstance(model, WithExtras) else {})
     entries: dict[int, Entry] = {}
     for path, module in modules.items():
-        for attribute, param in module._parameters.items():
+        for attribute, param in parameter_table(module).items():
             if param is None:
                 continue
             alias = Alias(join(path, attribute), module, attribute)
@@ -114,7 +106,7 @@ def take_inventory(model: Modules) -> Inventory:
 def _refuse_shapeless(name: str, param: Tensor) -> None:
     if nn.parameter.is_lazy(param):
         raise ConfigError(f"{name!r} belongs to a lazy module and has no shape yet: run one forward pass first")
-    if getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False):
+    if is_flattened_by_fsdp1(param):
         raise ConfigError(
             f"FSDP1 has flattened {name!r}, so its shape no longer tells what it is. Use FSDP2 (fully_shard), or "
             "plan before wrapping with use_orig_params=True and build the optimizer from plan.param_groups()"

@@ -9,15 +9,16 @@ from fnmatch import translate
 
 from torch import Tensor, nn
 
+from .._torch import ConvBase, NormBase, parameter_table
 from .inventory import Alias, Entry, Inventory, class_names, join
 
 NO_DECAY_KINDS = ("bias", "norm", "embedding", "1d", "marked")
 OTHER_TOOLS_KINDS = ("transformers", "super_gradients")  # exactly what those tools exempt
 
-_TORCH_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_SUPER_GRADIENTS_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+_TORCH_NORMS = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_SUPER_GRADIENTS_NORMS = (NormBase, nn.LayerNorm, nn.GroupNorm)
 _TRANSFORMERS_NAMES = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
-_MATRIX_LAYERS = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+_MATRIX_LAYERS = (nn.Linear, nn.Bilinear, ConvBase, nn.MultiheadAttention)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 _ENDS_IN_NORM = re.compile(r"Norm(alization)?(\d[dD])?$")
@@ -79,7 +80,7 @@ def is_matrix_layer(module: nn.Module) -> bool:
 
 
 def is_convolution(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.conv._ConvNd)
+    return isinstance(module, ConvBase)
 
 
 def is_bias(alias: Alias, param: Tensor) -> bool:
@@ -89,7 +90,7 @@ def is_bias(alias: Alias, param: Tensor) -> bool:
         return "bias" in words
     # Stacked experts have a vector each, beside a stack of matrices such as `down_proj` or `down_proj_weight`.
     names = (alias.attribute.replace("bias", new).strip("_") for new in ("", "weight", "weights", "blocks"))
-    weights = (alias.owner._parameters.get(name) for name in names)
+    weights = (parameter_table(alias.owner).get(name) for name in names)
     return any(own is not None and own.ndim > param.ndim and len(own) == len(param) for own in weights)
 
 

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from .._errors import ConfigError, unknown
+from .._torch import child_table
 from .inventory import Alias, Entry, Inventory, join, unwrap
 from .kinds import is_bias, is_embedding, is_norm, once_per_module
 
@@ -22,7 +23,9 @@ def _has_params(module: nn.Module) -> bool:
 
 
 def _blocks_in(module: nn.Module) -> dict[str, nn.Module]:
-    return {name: unwrap(child) for name, child in module._modules.items() if child is not None and _has_params(child)}
+    return {
+        name: unwrap(child) for name, child in child_table(module).items() if child is not None and _has_params(child)
+    }
 
 
 def _block_lists(modules: dict[str, nn.Module]) -> list[str]:

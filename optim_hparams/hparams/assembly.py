@@ -18,7 +18,7 @@ from ..groups.selection import by_glob
 from ..groups.spec import OptimizerSpec
 from ..optim import Clip, FusedOptimizer
 from ..optim.combined import Combined
-from ..optim.options import OF_STORAGE
+from ..optim.options import defaults_of
 from .base import default_of
 from .clip import ClipHparams
 from .kernel import KernelHparams
@@ -61,7 +61,7 @@ def assemble(
         with under("kernel"):
             refuse_kernel_options(" + ".join(spec.name for spec in groups_of), options)
     unfused = " + ".join(spec.name for spec in groups_of if not optimizers[spec]._is_fused())
-    ignored = " or ".join(only_for_fused({name: options[name] for name in OF_STORAGE}))
+    ignored = " or ".join(only_for_fused({name: options[name] for name in defaults_of("storage")}))
     if unfused and ignored:
         warnings.warn(f"{unfused} is not fused, so its parameters do not get the kernel's {ignored}", stacklevel=3)
     if len(groups_of) == 1:

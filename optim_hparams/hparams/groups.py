@@ -11,7 +11,7 @@ from ..groups.kinds import NO_DECAY_KINDS, OTHER_TOOLS_KINDS
 from ..groups.planner import check_separable_decay
 from ..groups.roles import KINDS
 from ..groups.spec import GroupsSpec, OptimizerSpec, RuleSpec
-from ..optim.options import OF_STORAGE, read_option
+from ..optim.options import defaults_of, read_option
 from .base import CheckedHparams, annotations_of, described, from_data, read_keys
 from .optimizer import FusedHparams, OptimizerHparams
 from .registration import optimizer_registry
@@ -59,7 +59,7 @@ class RuleHparams(CheckedHparams):
             self.kind = [choose("kind", kind, KINDS) for kind in as_list(self.kind, split=True)]
         super().__post_init__()
         self._require_at_least(0, "lr_mult", "wd_mult")
-        for name in OF_STORAGE:
+        for name in defaults_of("storage"):
             if getattr(self, name) is not None:
                 setattr(self, name, read_option(name, getattr(self, name)))
         if all(getattr(self, key) in (None, []) for key in _SELECTORS):
@@ -165,7 +165,7 @@ class Grouping:
                 "If it only names parameters for a schedule's `only`, give it `lr_mult: 1`"
             )
         selection = rule._values()
-        storage = {key: value for key in OF_STORAGE if (value := selection.pop(key)) is not None}
+        storage = {key: value for key in defaults_of("storage") if (value := selection.pop(key)) is not None}
         return RuleSpec(name, **selection, optimizer=own, settings=settings, storage=storage), saved
 
 

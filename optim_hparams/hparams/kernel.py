@@ -3,23 +3,25 @@
 from dataclasses import dataclass
 from typing import Optional
 
-from ..optim.options import CHOICES, DEFAULTS, read_option
-from .base import CheckedHparams, described
+from ..optim.options import OPTIONS, read_option
+from .base import CheckedHparams
+from .signature import option
 
 
 @dataclass
 class KernelHparams(CheckedHparams):
     """How the step is carried out."""
 
-    backend: str = described("auto, cpu, triton or torch. auto takes the device's kernel.", DEFAULTS["backend"])
-    rounding: str = described("auto (stochastic), kahan or nearest, for bf16 and fp16 weights.", DEFAULTS["rounding"])
-    state_dtype: str = described("auto, fp32, bf16 or 8bit. auto is fp32 for 16-bit weights.", DEFAULTS["state_dtype"])
-    nonfinite: str = described("auto, skip, raise or propagate. auto skips when clipping.", DEFAULTS["nonfinite"])
-    max_skips: Optional[int] = described("If set, raise after this many skipped steps in a row.", None)  # noqa: UP045
-    offload: bool = described("Keep the state of GPU parameters in pinned host memory.", DEFAULTS["offload"])
+    backend: str = option("backend")
+    rounding: str = option("rounding")
+    state_dtype: str = option("state_dtype")
+    nonfinite: str = option("nonfinite")
+    max_skips: Optional[int] = option("max_skips")  # noqa: UP045
+    offload: bool = option("offload")
 
     def __post_init__(self) -> None:
-        for name in CHOICES:
-            setattr(self, name, read_option(name, getattr(self, name)))
+        for name, value in self._values().items():
+            if OPTIONS[name].choices:
+                setattr(self, name, read_option(name, value))
         super().__post_init__()
         self._require_at_least(1, "max_skips")

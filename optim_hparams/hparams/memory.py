@@ -15,7 +15,7 @@ from ..compiler.program import HALF_DTYPES
 from ..compiler.trace import state_layouts
 from ..groups.plan import GroupPlan, ParamPlan
 from ..groups.spec import OptimizerSpec
-from ..optim.options import OF_STORAGE
+from ..optim.options import defaults_of
 from ..params.state import Storage
 from ..rules.value import Per
 from ..schedules import fields
@@ -40,7 +40,7 @@ def precision_of(
 
 
 def _storage_of(group: GroupPlan, kernel: KernelHparams) -> Storage:
-    return Storage(*(group.settings.get(name, getattr(kernel, name)) for name in OF_STORAGE))
+    return Storage(*(group.settings.get(name, getattr(kernel, name)) for name in defaults_of("storage")))
 
 
 def _given_dtype(dtype: torch.dtype, held: Storage) -> torch.dtype:
@@ -67,7 +67,7 @@ def state_bytes(
         dtype = dtype if hparams._is_fused() else _given_dtype(dtype, _storage_of(group, kernel))
         param = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
         param.grad = torch.empty_like(param)
-        options = {name: getattr(kernel, name) for name in OF_STORAGE} if hparams._is_fused() else {}
+        options = {name: getattr(kernel, name) for name in defaults_of("storage")} if hparams._is_fused() else {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # `build` gives them
             optimizer = hparams._construct([{**group.settings, "params": [param]}], options)
@@ -95,8 +95,8 @@ def _take_to_peaks(group: dict[str, Any], rules: Sequence[str], schedules: Seque
 
 def _offloaded_keys(optimizer: Any) -> list[str]:
     """As if the parameter were on a GPU."""
-    (part,) = optimizer._parts()
-    if not part.settings[0]["storage"].offload:
+    (binding,) = optimizer._step_members()
+    if not binding.settings[0]["storage"].offload:
         return []
-    layouts = state_layouts(part.sample_programs()[0].variant).items()
+    layouts = state_layouts(binding.sample_programs()[0].variant).items()
     return [storage.operands(name, layout.dtype)[0].name for name, layout in layouts if layout.per == Per.ELEMENT]

@@ -22,13 +22,14 @@ from ..groups.spec import OptimizerSpec
 from ..optim import FusedOptimizer, recording
 from ..optim.clip import as_clip
 from ..optim.combined import Combined, needs_closure
-from ..optim.options import ADD_ONS, DEFAULTS, OF_STORAGE, OPTIONS, read_option
+from ..optim.options import defaults_of, read_option
 from ..params.naming import split_named
 from ..params.widening import to_widen
-from .base import CheckedHparams, default_of, described
-from .signature import help_for
+from .base import CheckedHparams, default_of
+from .signature import option
 
-KERNEL_OPTIONS = ("backend", *OF_STORAGE)
+_ADD_ONS, _OF_THE_OPTIMIZER = defaults_of("add-on"), defaults_of("optimizer", "storage")
+KERNEL_OPTIONS = ("backend", *defaults_of("storage"))  # those that each fused member of a combined optimizer gets
 
 
 @dataclasses.dataclass
@@ -54,8 +55,8 @@ class OptimizerHparams(CheckedHparams):
             param_group: Tensors, named tensors or group dicts. The dicts are not changed.
             options: `clip`, `nonfinite`, `backend`, `rounding`, `state_dtype`, `offload` and `max_skips`.
         """
-        if odd := options.keys() - set(OPTIONS):
-            raise TypeError(unknown("option", odd.pop(), OPTIONS))
+        if odd := options.keys() - _OF_THE_OPTIMIZER.keys():
+            raise TypeError(unknown("option", odd.pop(), _OF_THE_OPTIMIZER))
         if isinstance(param_group, Tensor | set | torch.nn.Module):
             raise TypeError(f"expected a list of tensors or of groups, got a {type(param_group).__name__}")
         given = [param_group] if isinstance(param_group, Mapping) else list(param_group)
@@ -86,9 +87,7 @@ class OptimizerHparams(CheckedHparams):
         return issubclass(cls.optimizer_cls, FusedOptimizer)
 
     def _construct(self, groups: list[Any], options: Mapping[str, Any]) -> Optimizer:
-        # A subclass that was written before `offload` may not take it.
-        given = {name: value for name, value in options.items() if name != "offload" or value}
-        arguments = {**self._arguments(self._values()), **given}
+        arguments = {**self._arguments(self._values()), **options}
         if self._is_fused():
             return self.optimizer_cls(groups, **arguments)
         # Other classes check their defaults only, and some take no named tensors.
@@ -111,14 +110,14 @@ class OptimizerHparams(CheckedHparams):
             name: tuple(value) if isinstance(value, list) and isinstance(defaults.get(name), tuple) else value
             for name, value in values.items()
             if (value is not None or not isinstance(defaults.get(name), tuple))
-            and (name in defaults or value is not ADD_ONS.get(name, dataclasses.MISSING))
+            and (name in defaults or value is not _ADD_ONS.get(name, dataclasses.MISSING))
         }
 
     @classmethod
     def _check(cls, values: Mapping[str, Any]) -> None:
         if issubclass(cls.optimizer_cls, FusedOptimizer):
             signature = inspect.signature(cls.optimizer_cls).parameters
-            cls.optimizer_cls._check_settings(
+            cls.optimizer_cls._validate(
                 {**{name: arg.default for name, arg in signature.items()}, **cls._arguments(values)}
             )
             return
@@ -171,18 +170,18 @@ class OptimizerHparams(CheckedHparams):
 class FusedHparams(OptimizerHparams):
     """The add-ons, which are fields of every fused optimizer."""
 
-    _listed_last = tuple(ADD_ONS)
+    _listed_last = tuple(_ADD_ONS)
 
-    cautious: bool = described(help_for(FusedOptimizer, "cautious"), False)
-    cautious_decay: bool = described(help_for(FusedOptimizer, "cautious_decay"), False)
-    ema_decay: Optional[float] = described(help_for(FusedOptimizer, "ema_decay"), None)  # noqa: UP045
-    ema_warmup: bool = described(help_for(FusedOptimizer, "ema_warmup"), False)
+    cautious: bool = option("cautious")
+    cautious_decay: bool = option("cautious_decay")
+    ema_decay: Optional[float] = option("ema_decay")  # noqa: UP045
+    ema_warmup: bool = option("ema_warmup")
 
 
 def only_for_fused(options: Mapping[str, Any]) -> list[str]:
     """Those of the options whose values another library's optimizer cannot be given."""
     given = {key: read_option(key, options[key]) for key in KERNEL_OPTIONS if key in options}
-    return [key for key, value in given.items() if value not in (DEFAULTS[key], "nearest", "stochastic")]
+    return [key for key, value in given.items() if value not in (_OF_THE_OPTIMIZER[key], "nearest", "stochastic")]
 
 
 def refuse_kernel_options(name: str, options: Mapping[str, Any]) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._torch import disable_dynamo
 from ..groups import Plan
 from ..params.naming import listing
 
@@ -39,7 +39,7 @@ class _Watcher:
     def __init__(self, left_out: dict[str, Tensor], has_ratios: bool) -> None:
         self._left_out, self._has_ratios = left_out, has_ratios
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def __call__(self, optimizer: Optimizer, *_: Any) -> None:
         groups = optimizer.param_groups
         if self._has_ratios and "max_lr" in groups[0]:

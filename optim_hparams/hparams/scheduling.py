@@ -51,4 +51,4 @@ class Timetable(NamedTuple):
 def _check_group(optimizer: Optimizer, group: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
     for member in getattr(optimizer, "_members", [optimizer]):
         if isinstance(member, FusedOptimizer) and any(group is own for own in member.param_groups):
-            member._check_settings(changed)
+            member._validate(changed)

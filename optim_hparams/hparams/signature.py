@@ -12,11 +12,11 @@ from typing import Any, Optional, Union
 import docstring_parser
 
 from .._decode import field_type
-from ..optim.options import HINTS, OPTIONS
+from ..optim.options import OPTIONS, defaults_of
 from .base import TRUE_TYPE, described
 
 _EXAMPLE_LR = 0.1
-_NO_FIELDS = {*HINTS, *OPTIONS} - {"offload"}  # which a registered class may have for its own ends
+_NO_FIELDS = defaults_of("optimizer", "storage", "torch").keys() - {"maximize"}
 _PRIMITIVES = (bool, int, float, str)
 _ALWAYS_FLOAT = ("lr", "weight_decay", "momentum", "dampening", "eps")  # whose default is often written as 0 or 1
 
@@ -44,7 +44,9 @@ def _parse_arguments(docstring: str) -> dict[str, str]:
 
 def help_for(optimizer_class: type, name: str) -> str:
     # yahp hands help to argparse, which reads % as a format.
-    return (_help(optimizer_class).get(name) or name).replace("%", " percent")
+    return (_help(optimizer_class).get(name) or (OPTIONS[name].help if name in OPTIONS else name)).replace(
+        "%", " percent"
+    )
 
 
 def auto(optimizer_class: type, name: str) -> Any:
@@ -54,6 +56,11 @@ def auto(optimizer_class: type, name: str) -> Any:
         raise ValueError(f"{optimizer_class.__name__} does not have an argument named {name}")
     default = dataclasses.MISSING if argument.default is argument.empty else argument.default
     return described(doc, default, example=_EXAMPLE_LR if name == "lr" else dataclasses.MISSING)
+
+
+def option(name: str) -> Any:
+    """A dataclass field with the default and help of one of the fused optimizers' options."""
+    return described(OPTIONS[name].help, OPTIONS[name].default)
 
 
 def fields_of(optimizer_class: type) -> list[tuple[str, Any, Any]]:

@@ -1,7 +1,7 @@
 """The optimizers. They are ordinary `torch.optim.Optimizer`s and need no hparams."""
 
 from ..backends.choice import BackendError
-from ..step.skipping import NonFiniteGradientError, TooManySkipsError
+from ..step.pending import NonFiniteGradientError, TooManySkipsError
 from .adafactor import Adafactor, AdafactorHF
 from .adam import Adam, AdamW, DecoupledAdamW, RAdam
 from .ademamix import AdEMAMix

@@ -175,10 +175,10 @@ class AdafactorHF(FusedOptimizer):
         super().__init__(params, {**defaults, **own, "relative_step": False, "warmup_init": False}, **options)
 
     @classmethod
-    def _check_settings(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+    def _validate(cls, group: Mapping[str, Any]) -> dict[str, Any]:
         for key in ("relative_step", "warmup_init"):
             if group.get(key):
                 raise ConfigError("not supported: give an lr, and use the inv_sqrt schedule for a relative step", [key])
         if group["clip_threshold"] == 0:
             raise ConfigError("must be above 0, or there would be no update", ["clip_threshold"])
-        return super()._check_settings(group)
+        return super()._validate(group)

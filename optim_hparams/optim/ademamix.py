@@ -83,8 +83,8 @@ class AdEMAMix(FusedOptimizer):
         super().__init__(params, {**defaults, "eps": eps, "weight_decay": weight_decay}, **options)
 
     @classmethod
-    def _check_settings(cls, group: Mapping[str, Any]) -> dict[str, Any]:
-        settings = super()._check_settings(group)
+    def _validate(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+        settings = super()._validate(group)
         if settings["t_beta3"] and 0 in settings["betas"][::2]:
             raise ConfigError(
                 "it moves between the half-lives of the first and last beta, so neither can be 0", ["t_beta3"]

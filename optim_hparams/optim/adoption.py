@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from torch.optim import Optimizer
 
 from .._errors import ConfigError, brief, unknown
+from .._torch import STEPPED, WATCHED, holds_hooks
 from ..foreign.entry import Foreign
 from ..foreign.table import by_class
 from ..params.state import IN_FP32
@@ -21,7 +22,7 @@ from .fused import FusedOptimizer
 from .lamb import LARS, Lamb
 from .lion import Lion
 from .muon import Muon
-from .options import ADD_ONS, DEFAULTS, HINTS, Options, read_option
+from .options import Options, defaults_of, read_option
 from .prodigy import Prodigy
 from .reach import unwrapped
 from .rmsprop import RMSprop, RMSpropTF
@@ -72,7 +73,7 @@ def adopt(optimizer: Optimizer, **options: Unpack[Options]) -> ClippingOptimizer
 def _apply_to_ours(optimizer: ClippingOptimizer, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         now = getattr(optimizer, "_max_skips" if name == "max_skips" else name, optimizer.defaults.get(name))
-        if name != "clip" and now != (read_option(name, value) if name in DEFAULTS else value):
+        if name != "clip" and now != read_option(name, value):
             raise ConfigError(f"this {type(optimizer).__name__} is ours already: give it to its constructor", [name])
     if "clip" in options:
         optimizer.clip = options["clip"]
@@ -82,7 +83,7 @@ def _entry_for(optimizer: Optimizer) -> Foreign:
     step = vars(optimizer).get("step")
     if hasattr(step, "adopted"):
         raise ValueError("it has been adopted already. Use the optimizer that came of that")
-    if step is not None and (hasattr(step, "stepping") or not hasattr(step, "_wrapped_by_lr_sched")):
+    if step is not None and (hasattr(step, "stepping") or not hasattr(step, WATCHED)):
         raise ValueError("its `step` has been replaced, so it may not be what its class says")
     for base in type(optimizer).__mro__:
         if entry := by_class(base.__module__.partition(".")[0], base.__name__):
@@ -106,11 +107,13 @@ def _equivalent(optimizer: Optimizer, entry: Foreign, options: Mapping[str, Any]
     if len(clips) > 1:
         raise ValueError("its groups clip at different norms")
     for group, original in zip(groups, optimizer.param_groups):
-        group.update({name: options[name] for name in (*ADD_ONS, "fused") if name in options}, lr=original["lr"])
+        group.update(
+            {name: options[name] for name in defaults_of("add-on", "torch") if name in options}, lr=original["lr"]
+        )
         if exempt := [n for n, param in enumerate(group["params"]) if id(param) in held.in_fp32]:
             group[IN_FP32] = exempt
 
-    takes = {*inspect.signature(cls).parameters, *HINTS, *ADD_ONS, "maximize"}
+    takes = {*inspect.signature(cls).parameters, *defaults_of("add-on", "torch")}
     arguments = {key: value for key, value in defaults.items() if key in takes}
     ours: FusedOptimizer = cls(groups, **{**arguments, "clip": clips.pop(), **held.options, **options})
     for key in defaults.keys() - {*ours.defaults, *ours.rule.kept}:  # of a subclass, or of a later version
@@ -130,14 +133,14 @@ def _hand_over(original: Optimizer, ours: FusedOptimizer) -> None:
         group.update(new)
     ours.param_groups, original.state = original.param_groups, ours.state
     ours._outlines.note(ours.param_groups)
-    vars(ours).update({name: hooks for name, hooks in vars(original).items() if name.endswith("_hooks")})
+    vars(ours).update({name: hooks for name, hooks in vars(original).items() if holds_hooks(name)})
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(f"this {name} has been adopted: use the optimizer that `optim.adopt` returned")
 
     # A scheduler warns unless it finds these two marks on the optimizer that it was made for.
     name = type(original).__name__
-    vars(refuse).update(adopted=True, _wrapped_by_lr_sched=True)
+    vars(refuse).update({"adopted": True, WATCHED: True})
     vars(original).update(
-        step=refuse, state_dict=refuse, load_state_dict=refuse, add_param_group=refuse, _opt_called=True
+        {STEPPED: True}, step=refuse, state_dict=refuse, load_state_dict=refuse, add_param_group=refuse
     )

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._torch import buffer_table, is_saved_buffer
 from ..compiler.averaging import OF_BUFFER
 from ..params.naming import describe_param, without_wrappers
 from ..params.operands import FLOATS, local
 from ..params.sharding import is_dtensor
-from ..step.jobs import Groups
+from ..rules.rule import Groups
 
 
 class Average(NamedTuple):
@@ -29,10 +30,10 @@ class Buffers:
     def __init__(self, model: nn.Module | None = None) -> None:
         # By way of each module's own table, since moving a model replaces its buffers.
         self._places = {
-            without_wrappers(f"{path}.{name}".lstrip(".")): (module._buffers, name)
+            without_wrappers(f"{path}.{name}".lstrip(".")): (buffer_table(module), name)
             for path, module in (model.named_modules() if model is not None else ())
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
+            for name in buffer_table(module)
+            if is_saved_buffer(module, name)
         }
 
     def floats(self) -> dict[str, Tensor]:

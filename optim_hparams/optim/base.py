@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,30 +17,33 @@ from torch.optim import Optimizer
 from .._callers import is_built_inside_zero
 from .._errors import ConfigError, under
 from .._numbers import number, whole_number
+from .._torch import disable_dynamo, holds_hooks, hooks_of, is_step_watched
 from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.restorer import Request, Restorer
 from ..checkpoint.saving import hide_group_names
 from ..compiler.averaging import AVERAGE, OF_BUFFER
 from ..params.flattening import BY_REPLACING, Outlines
-from ..step.gather import FusedPart
-from ..step.jobs import Part, Policy
-from ..step.record import Record
-from ..step.skipping import skipped_steps
+from ..params.record import Record
+from ..step.binding import Binding
+from ..step.pending import SkipState, skipped_steps
+from ..step.plan import Member
+from ..step.policy import Policy
 from ..step.stepper import Stepper
 from .averaging import Buffers, check_averages, swapped_in
 from .clip import Clip, Clipping, as_clip
 from .in_backward import stepping_in_backward
 from .options import read_option
 
+_NO_CLIP, _NO_PARAMS = Clip(threshold=0), frozenset[int]()
 _NORMS_WOULD_BE_LOCAL = (
     "each rank would take its own norms, since {}. Leave clipping and skipping to that tool, or use FSDP2 (fully_shard)"
 )
 
 
-def _for_partial_view(parts: Sequence[Part], policy: Policy, flattening: str | None) -> Policy:
+def _for_partial_view(members: Sequence[Member], policy: Policy, flattening: str | None) -> Policy:
     """Refuse what needs more than this rank sees: flat shards, or else ZeroRedundancyOptimizer's few tensors."""
-    for part in parts:
-        for program in part.sample_programs() if isinstance(part, FusedPart) else ():
+    for binding in (member for member in members if isinstance(member, Binding)):
+        for program in binding.sample_programs():
             name = program.variant.rule.name
             if flattening and program.needs_whole_tensors:
                 raise ConfigError(f"{name} needs whole tensors here, but {flattening}. Use FSDP2 (fully_shard)")
@@ -52,7 +57,7 @@ def _for_partial_view(parts: Sequence[Part], policy: Policy, flattening: str | N
 def copyable_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """As in torch, hooks and a scheduler's patched methods stay behind. So does anything that holds addresses."""
     left_out = ("step", "add_param_group", "_stepper", "_binding", "_clipping", "recording", "_in_flight", "_outlines")
-    return {key: value for key, value in vars(optimizer).items() if key not in left_out and not key.endswith("_hooks")}
+    return {key: value for key, value in vars(optimizer).items() if key not in left_out and not holds_hooks(key)}
 
 
 class ClippingOptimizer(Optimizer):
@@ -87,7 +92,7 @@ class ClippingOptimizer(Optimizer):
                     "max_skips has no effect: nothing skips a step. Clip, or set nonfinite='skip'", stacklevel=3
                 )
 
-    def _parts(self) -> list[Part]:
+    def _step_members(self) -> list[Member]:
         """This optimizer, or each of its members, as the step sees it now."""
         raise NotImplementedError
 
@@ -139,24 +144,36 @@ class ClippingOptimizer(Optimizer):
             totals[name] += tensors
         return dict(+totals)  # without the back ends that took no tensor
 
-    @torch._disable_dynamo  # compiled code calls the step as it is: it is fused already
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper for hooks and the profiler takes a sixth of a small step, so it runs only for them."""
+        watched = Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return (watched if is_step_watched(self) else func)(self, *args, **kwargs)
+
+        return step
+
+    @disable_dynamo  # compiled code calls the step as it is: it is fused already
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. `closure`, if given, is called first to compute the loss and gradients."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._stepper.lock:
-            self._stepper.refuse_if_busy("step()")
-            self._stepper.wait_for_last(self.param_groups)
-            parts, policy = self._parts(), self._policy()
-            if (flattening := self._outlines.flattening(self.param_groups)) or self._in_zero_shard:
-                policy = _for_partial_view(parts, policy, flattening)
-            if self._stepper.record is not None:
-                self._stepper.record.begin_step(self.param_groups)
-            self._stepper.step(parts, self.param_groups, policy)
-            self._note_memory()
-            self._tend_averages(parts)
+        stepper, groups = self._stepper, self.param_groups
+        with stepper.lock:
+            stepper.refuse_if_busy("step()")
+            stepper.finish_previous_step(groups)
+            members, policy = self._step_members(), self._policy()
+            if (flattening := self._outlines.flattening(groups)) or self._in_zero_shard:
+                policy = _for_partial_view(members, policy, flattening)
+            if stepper.record is not None:
+                stepper.record.begin_step(groups)
+            stepper.step(members, groups, policy)
+            self._note_skip_state()
+            self._tend_averages(members)
         return loss
 
     def average_buffers(self, model: torch.nn.Module) -> None:
@@ -175,21 +192,19 @@ class ClippingOptimizer(Optimizer):
         groups = (group for member in self._members_that_are_fused() for group in member.param_groups)
         return next((self.state[param] for group in groups for param in group["params"]), {})
 
-    def _tend_averages(self, parts: Sequence[Part]) -> None:
+    def _tend_averages(self, members: Sequence[Member]) -> None:
         """After a step, drop the averages that have been paused, and advance those of the buffers."""
-        groups = [settings for part in parts if isinstance(part, FusedPart) for settings in part.settings]
-        decays = [group["add_ons"].get("ema_decay") for group in groups]
-        if (averaging := [decay is not None for decay in decays]) != self._averaging:
+        groups = [settings for member in members if isinstance(member, Binding) for settings in member.settings]
+        averaging = [group.get("ema_decay") is not None for group in groups]
+        if averaging != self._averaging:
             self._averaging = averaging
-            paused = (
-                group for group, decay in zip(groups, decays) if decay is None and "ema_decay" in group["add_ons"]
-            )
+            paused = (group for group, keeps_one in zip(groups, averaging) if not keeps_one)
             for state in (self.state.get(param, {}) for group in paused for param in group["params"]):
                 state.pop(AVERAGE, None)
                 for key in [key for key in state if str(key).startswith(OF_BUFFER) and not any(averaging)]:
                     del state[key]
         if any(averaging) and self._buffers.floats():
-            decay = next(filter(None, decays), 0.0)
+            decay = next(filter(None, (group.get("ema_decay") for group in groups)), 0.0)
             self._buffers.advance(self._state_with_buffers(), decay, self._stepper.proceeded)
 
     @contextmanager
@@ -236,46 +251,44 @@ class ClippingOptimizer(Optimizer):
         why = "inside `stepping_in_backward()`, which takes the place of step() and ends when all have stepped"
         with (
             self._stepper.busy("stepping_in_backward()", why, self.param_groups),
-            stepping_in_backward(self, self._stepper, self._parts, self._policy) as parts,
+            stepping_in_backward(self, self._stepper, self._step_members, self._policy) as members,
         ):
             yield
-        self._tend_averages(parts)
+        self._tend_averages(members)
 
-    def _memory(self) -> dict[str, Any]:
-        spike_sigma = self.clip.spike_sigma if self.clip else None
-        return self._stepper.memory(Policy(spike_sigma=spike_sigma, max_skips=self._max_skips))
+    def _skip_state(self) -> dict[str, Any]:
+        """As much of it as this optimizer has a use for."""
+        clip, skips = self._clipping.clip, self._stepper.skips
+        window = {"norm_window": list(skips.norm_window)} if clip is not None and clip.spike_sigma is not None else {}
+        return window if self._max_skips is None else {**window, "skips_in_a_row": skips.skips_in_a_row}
 
-    def _note_memory(self) -> None:
+    def _note_skip_state(self) -> None:
         """Some loaders take from a checkpoint only the keys that the groups have."""
-        for group in self.param_groups[:1]:
-            group.update(self._memory())
+        if (skip_state := self._skip_state()) and self.param_groups:
+            self.param_groups[0].update(skip_state)
 
     def _policy(self) -> Policy:
-        clip = self.clip
-        policy = Policy(
-            nonfinite=self.nonfinite,
-            # A GradScaler sets these two around the step of an optimizer that was made with fused=True.
-            loss_scale=getattr(self, "grad_scale", None),
-            found_inf=getattr(self, "found_inf", None),
+        self._clipping.follow(self.param_groups)
+        clip = self._clipping.clip or _NO_CLIP
+        threshold = clip.threshold * number("clip_factor", self.clip_factor) if clip.threshold else math.inf
+        if threshold == 0:
+            raise ConfigError("the schedule has taken the threshold to 0, which would erase every gradient", ["clip"])
+        return Policy(
+            nonfinite=self._nonfinite_with(clip),
             max_skips=self._max_skips,
             records=self._stepper.record is not None,
             reports_norm=self._reports_norm,
+            clip=clip.type if clip.threshold else None,
+            excluded=self._clipping.excluded if clip.is_on else _NO_PARAMS,
+            spike_sigma=clip.spike_sigma,
+            spike_window=clip.spike_window,
+            across=clip.across and (clip.process_group or "rank"),
+            split=self._clipping.split,
+            threshold=threshold,
+            # A GradScaler sets these two around the step of an optimizer that was made with fused=True.
+            loss_scale=getattr(self, "grad_scale", None),
+            found_inf=getattr(self, "found_inf", None),
         )
-        self._clipping.follow(self.param_groups)
-        if clip is not None and clip.across is not None:
-            policy = policy._replace(across=clip.process_group, split=self._clipping.split)
-        elif self.nonfinite != "propagate" or (clip and (clip.spike_sigma or (clip.threshold and clip.type == "norm"))):
-            policy = policy._replace(assumes_replicas=True)
-        if clip is None or not clip.is_on:
-            return policy
-        excluded = self._clipping.excluded
-        policy = policy._replace(excluded=excluded, spike_sigma=clip.spike_sigma, spike_window=clip.spike_window)
-        if clip.threshold == 0:
-            return policy
-        threshold = clip.threshold * number("clip_factor", self.clip_factor)
-        if threshold == 0:
-            raise ConfigError("the schedule has taken the threshold to 0, which would erase every gradient", ["clip"])
-        return policy._replace(clip=clip.type, threshold=threshold)
 
     def _nonfinite_with(self, clip: Clip | None) -> str:
         if self._nonfinite != "auto":
@@ -299,20 +312,20 @@ class ClippingOptimizer(Optimizer):
             ):
                 raise ConfigError(_NORMS_WOULD_BE_LOCAL.format(how))
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def state_dict(self) -> dict[str, Any]:
         """torch's `state` and `param_groups`."""
         with self._stepper.at_rest(self.param_groups, "state_dict()"):
-            for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            for pre_hook in hooks_of(self, "state_dict_pre"):
                 pre_hook(self)
-            self._note_memory()
+            self._note_skip_state()
             checkpoint = self._checkpoint()
         hide_group_names(self, checkpoint)
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
+        for post_hook in hooks_of(self, "state_dict_post"):
             checkpoint = post_hook(self, checkpoint) or checkpoint
         return checkpoint
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def load_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -332,7 +345,7 @@ class ClippingOptimizer(Optimizer):
             rename: From a saved parameter's name to today's.
         """
         state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for pre_hook in hooks_of(self, "load_state_dict_pre"):
             state_dict = pre_hook(self, state_dict) or state_dict
         with self._stepper.at_rest(self.param_groups, "load_state_dict()"), torch.no_grad():
             clip = self.clip.threshold if self.clip is not None and self.clip.type == "norm" else None
@@ -346,12 +359,12 @@ class ClippingOptimizer(Optimizer):
                 self._rule_optimizers,
             )
             load_checkpoint(self._restorers(), self.param_groups, self.state, state_dict, request, self._recall)
-            self._note_memory()
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            self._note_skip_state()
+        for post_hook in hooks_of(self, "load_state_dict_post"):
             post_hook(self)
 
     def _recall(self, first_group: Mapping[str, Any], buffer_averages: dict[str, Tensor]) -> None:
-        self._stepper.recall(first_group)
+        self._stepper.skips = SkipState.read(first_group)
         self._averaging = None
         if buffer_averages:
             self._state_with_buffers().update(buffer_averages)
@@ -361,7 +374,7 @@ class ClippingOptimizer(Optimizer):
             self._clipping.follow(self.param_groups)
             for member in self._members_that_are_fused():
                 member._in_flight.wait()
-            return {**copyable_attributes(self), "_clip": self.clip, "_memory": self._memory()}
+            return {**copyable_attributes(self), "_clip": self.clip, "_memory": self._skip_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Skip the version of torch.optim.AdamW and its like, which would rewrite the groups and the counts.
@@ -369,4 +382,4 @@ class ClippingOptimizer(Optimizer):
         if "_clip" in state:
             self._stepper, self._clipping, self._outlines = Stepper(), Clipping(), Outlines()
             self._clipping.assign(state["_clip"], self.param_groups)
-            self._stepper.recall(state.get("_memory", {}))
+            self._stepper.skips = SkipState.read(state.get("_memory", {}))

@@ -17,8 +17,8 @@ from ..checkpoint.saving import joined_checkpoint
 from ..checkpoint.unfused import UnfusedRestorer
 from ..params.naming import placeholder_names
 from ..params.widening import to_widen, widened
-from ..step.jobs import Part
-from ..step.unfused import UnfusedPart
+from ..step.plan import Member
+from ..step.unfused import Unfused
 from .base import ClippingOptimizer, copyable_attributes
 from .clip import Clip
 from .fused import FusedOptimizer
@@ -136,12 +136,13 @@ class Combined(ClippingOptimizer):
         for member in self._members:
             member.param_groups = [group for group in groups if owners[id(group)] is member]
 
-    def _parts(self) -> list[Part]:
-        parts: list[Part] = []
-        for member in self._hand_out():
-            is_fused = self._fuse and isinstance(member, FusedOptimizer)
-            parts += member._parts() if is_fused else [UnfusedPart(member, self.rounding)]  # type: ignore[attr-defined]
-        return parts
+    def _step_members(self) -> list[Member]:
+        return [
+            member._step_members()[0]
+            if self._fuse and isinstance(member, FusedOptimizer)
+            else Unfused(member, self.rounding)
+            for member in self._hand_out()
+        ]
 
     def _members_that_are_fused(self) -> list[FusedOptimizer]:
         return [member for member in self._members if isinstance(member, FusedOptimizer)]

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import warnings
 from collections.abc import Mapping, Sequence
-from itertools import chain
-from operator import is_
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
@@ -16,7 +13,8 @@ from torch.optim.optimizer import ParamsT
 
 from .._callers import is_built_inside_zero
 from .._errors import ConfigError, brief, nearest, unknown
-from .._numbers import SHARE, number, plain
+from .._numbers import plain
+from .._torch import TAKES_LOSS_SCALE
 from ..checkpoint.format import FORMAT_VERSION
 from ..checkpoint.fused import FusedRestorer
 from ..checkpoint.restorer import Restorer
@@ -27,37 +25,23 @@ from ..params.naming import placeholder_names, split_named
 from ..params.pinned import InFlight
 from ..params.state import IN_FP32, Storage
 from ..rules import Rule
-from ..step.binding import Binding, Method, outline_of
-from ..step.gather import FusedPart
-from ..step.jobs import Part
+from ..step.binding import Binding, Method
+from ..step.plan import Member
 from .averaging import Average
 from .base import ClippingOptimizer
 from .decay import DecayAdvisor
-from .options import ADD_ONS, DEFAULTS, HINTS, OF_STORAGE, OPTIMIZER_WIDE, TorchOptions, read_option
+from .options import OPTIONS, TorchOptions, defaults_of, read_option
 from .settings import Checker, Ranges
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_CANNOT_HONOUR = {
-    "capturable": "the step computes its coefficients on the host, so it cannot be captured in a CUDA graph",
-    "differentiable": "the kernels record nothing for autograd",
-}
+_ADD_ONS, _OF_STORAGE, _OPTIMIZER_WIDE = map(defaults_of, ("add-on", "storage", "optimizer"))  # type: ignore[arg-type]
+# The keys of a group that are neither hyperparameters nor options.
 _BOOKKEEPING = (
-    "params",
-    "param_names",
-    "lr_mult",
-    "decay_lr",
-    "initial_lr",
-    "max_lr",
-    "min_lr",
-    "base_momentum",
-    "max_momentum",
-    "rounding_seed",
-    "name",
-    IN_FP32,
-    *OF_STORAGE,
-)
+    "params", "param_names", "name", "lr_mult", "decay_lr", "rounding_seed", IN_FP32,
+    "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum",
+)  # fmt: skip
 
 
 class FusedOptimizer(ClippingOptimizer):
@@ -68,18 +52,7 @@ class FusedOptimizer(ClippingOptimizer):
     Args:
         params: Tensors, named tensors or group dicts. The dicts are not changed.
         defaults: Each group's settings unless it has its own; `lr` is required.
-        clip: A `Clip`, or a number for the global norm.
-        nonfinite: `skip`, `raise` or `propagate`; `auto` skips when clipping and propagates otherwise.
-        max_skips: If set, raise `TooManySkipsError` after this many skipped steps in a row.
-        backend: `cpu`, `triton` or `torch`; `auto` takes the device's kernel, and `torch` where that cannot serve.
-        rounding: `stochastic`, `kahan` or `nearest`, for bf16 and fp16 weights; `auto` is the first.
-        state_dtype: `fp32`, `bf16` or `8bit`; `auto` is the parameter's dtype, and fp32 for 16-bit parameters.
-        offload: Keep the state of GPU parameters in pinned host memory.
-        maximize: Ascend instead of descending.
-        cautious: Update only the elements where the step agrees in sign with the gradient.
-        cautious_decay: Decay only the weights that the step moves towards 0 anyway.
-        ema_decay: If set, keep a moving average of the weights with this decay rate.
-        ema_warmup: Limit that rate to (1 + step) / (10 + step).
+        options: Those of `optim.options`, such as `clip` and `state_dtype`.
     """
 
     rule: ClassVar[Rule]
@@ -89,35 +62,35 @@ class FusedOptimizer(ClippingOptimizer):
     _is_adaptive: ClassVar[bool] = True  # whether the step is not proportional to the gradient
     _needs_more_than_8_bits: ClassVar[Mapping[str, str]] = {}  # switches, each with the reason
     _same_in_all_groups: ClassVar[Sequence[str]] = ()  # the settings that `Rule.once` depends on
+    _shape_settings: ClassVar[Sequence[str]] = ()  # those that `_shape_problem` reads
     _exact_arguments: ClassVar[Mapping[str, Any]] = {}  # with these, all of its arithmetic is in fp32
 
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Unpack[TorchOptions]) -> None:
-        # A subclass may have a setting of its own under an add-on's name. It then keeps its own meaning.
-        self._add_ons = [name for name in ADD_ONS if name not in defaults]
-        in_groups = {"maximize": False, **HINTS, **{name: ADD_ONS[name] for name in self._add_ons}}
-        given: dict[str, Any] = {"clip": None, "max_skips": None, **in_groups, **DEFAULTS}
+        if taken := [name for name in defaults if name in OPTIONS and OPTIONS[name].scope != "torch"]:
+            raise TypeError(f"{type(self).__name__}: {taken[0]!r} is an option of every fused optimizer. Rename yours")
+        given = {name: defaults.get(name, option.default) for name, option in OPTIONS.items()}
         for name, value in options.items():
             if name not in given and name not in defaults:
                 raise TypeError(f"{type(self).__name__}: {unknown('argument', name, [*defaults, *given])}")
             if name not in given and value != defaults[name]:  # a choice in the class that this one stands in for
-                self._check_settings({**defaults, name: value})  # which may know a better reason
+                self._validate({**defaults, name: value})  # which may know a better reason
                 raise ConfigError(f"{type(self).__name__} always has {defaults[name]}", [name])
         given.update(options)
         if self.decay_style not in STYLES:
             raise TypeError(f"{type(self).__name__}: {unknown('decay_style', self.decay_style, STYLES)}")
-        self._options = {name: read_option(name, given[name]) for name in DEFAULTS}
+        self._options = {name: read_option(name, given[name]) for name in ("backend", *_OF_STORAGE)}
         self._advisor = DecayAdvisor()
         self._binding: Binding | None = None
         self._in_flight = InFlight()
         if given["fused"]:  # as torch's fused optimizers, take a GradScaler's scale inside the step
-            self._step_supports_amp_scaling = True
-        defaults = self._normalised({**defaults, **{name: given[name] for name in in_groups}})
+            setattr(self, TAKES_LOSS_SCALE, True)
+        defaults = self._normalised({**defaults, **{name: given[name] for name in defaults_of("torch", "add-on")}})
         # Skip the version of torch.optim.AdamW and its like, whose checks and keys vary with torch's release.
         Optimizer.__init__(self, params, defaults)
         for group in self.param_groups:
             self._check_agreement(self.param_groups[0], group)
         self._start(given["clip"], given["nonfinite"], given["max_skips"])
-        warms_up = [group for group in self.param_groups if "ema_warmup" in self._add_ons and group["ema_warmup"]]
+        warms_up = [group for group in self.param_groups if group["ema_warmup"]]
         if warms_up and all(group["ema_decay"] is None for group in warms_up):
             warnings.warn("ema_warmup has no effect without ema_decay", stacklevel=3)
 
@@ -145,7 +118,7 @@ class FusedOptimizer(ClippingOptimizer):
     def state_dtype(self) -> str:
         return self._options["state_dtype"]
 
-    @functools.cached_property  # unlike a property, it lets a subclass keep an attribute of this name
+    @property
     def offload(self) -> bool:
         return self._options["offload"]
 
@@ -178,8 +151,8 @@ class FusedOptimizer(ClippingOptimizer):
             raise TypeError(f"a parameter group is a dict with the key 'params', got {brief(given)}")
         own = {key: value for key, value in given.items() if key != "params"}
         self._check_keys(own)
-        own |= {name: read_option(name, own[name]) for name in OF_STORAGE if name in own and name not in self.defaults}
-        group = self._normalised({**self.defaults, **{k: v for k, v in own.items() if k not in OPTIMIZER_WIDE}})
+        own |= {name: read_option(name, own[name]) for name in _OF_STORAGE if name in own}
+        group = self._normalised({**self.defaults, **{k: v for k, v in own.items() if k not in _OPTIMIZER_WIDE}})
         group.setdefault("decay_lr", float(group["lr"]))
         group.setdefault("rounding_seed", 0)
         for name, start in self.rule.kept.items():
@@ -206,57 +179,41 @@ class FusedOptimizer(ClippingOptimizer):
         return self.param_groups
 
     def _method(self) -> Method:
-        return Method(type(self).__name__, self.rule, self.backend, self._takes_sparse_gradients, self._shape_problem)
-
-    def _storage_of(self, group: Mapping[str, Any]) -> Storage:
-        # A subclass may have a setting of its own under one of these names.
-        own = [
-            group[name] if name in group and name not in self._arguments() else self._options[name]
-            for name in OF_STORAGE
-        ]
-        storage = _read_storage(*own)
-        if IN_FP32 in group and "params" in group:
-            storage = storage._replace(
-                in_fp32=frozenset(id(p) for n, p in enumerate(group["params"]) if n in group[IN_FP32])
-            )
-        return storage
-
-    @classmethod
-    @functools.cache
-    def _arguments(cls) -> frozenset[str]:
-        """The names of its hyperparameters."""
-        return frozenset(inspect.signature(cls).parameters) - {"rounding", "state_dtype"}
+        name, shapes = type(self).__name__, (self._shape_problem, self._shape_settings)
+        return Method(name, self.rule, self.backend, self._takes_sparse_gradients, *shapes)
 
     def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        """What the step reads of a group."""
-        settings = self._read(group, self._add_ons)
-        settings["add_ons"] = {name: settings[name] for name in self._add_ons if name in settings}
+        """A group as the step reads it: checked, and with what the optimizer's options add."""
+        settings, options = self._read(group), self._options
+        storage = _read_storage(*map(group.get, _OF_STORAGE, map(options.get, _OF_STORAGE)))
+        if IN_FP32 in group and "params" in group:
+            exempt = (param for position, param in enumerate(group["params"]) if position in group[IN_FP32])
+            storage = storage._replace(in_fp32=frozenset(map(id, exempt)))
+        settings["storage"], settings["backend"] = storage, options["backend"]
         settings["decay_style"] = self.decay_style_of(settings)
-        settings["storage"] = self._storage_of(group)
         for name, start in self.rule.kept.items():
             settings.setdefault(name, settings[start] if isinstance(start, str) else start)
         for switch, reason in self._needs_more_than_8_bits.items():
-            if settings[switch] and settings["storage"].state_dtype == "8bit":
+            if settings[switch] and storage.state_dtype == "8bit":
                 raise ConfigError(
                     f"8-bit state cannot be trusted here: {reason}. Use state_dtype bf16 or fp32", [switch]
                 )
         return settings
 
-    def _parts(self) -> list[Part]:
-        groups, method, binding = self._groups(), self._method(), self._binding
-        settings = list(map(self._settings, groups))
-        for own in settings:
-            if own["decay_style"] == DECOUPLED:
-                self._advisor.review(own)
+    def _step_members(self) -> list[Member]:
+        groups, binding = self._groups(), self._binding
+        settings, latest_step = list(map(self._settings, groups)), 0.0
+        for group in settings:
+            if group["decay_style"] == DECOUPLED:
+                self._advisor.review(group)
+            if group.get("ema_warmup") and group["ema_decay"] is not None:
+                latest_step = latest_step or self._latest_step()
+                group["ema_decay"] = averaging.warmed_up(group["ema_decay"], latest_step)
         if self.rule.once:
             self._share_first_groups_numbers(settings)
-        if any(own["add_ons"].get("ema_warmup") for own in settings):
-            self._warm_up_averages(settings)
-        params = chain.from_iterable([group["params"] for group in groups])
-        is_same = binding is not None and (binding.method, binding.outline) == (method, outline_of(settings))
-        if binding is None or not is_same or not all(map(is_, params, binding.everyone.param_list)):
-            binding = self._binding = Binding(method, groups, settings)
-        return [FusedPart(binding, settings, self.state, self._in_flight)]
+        if binding is None or binding.method.rule is not self.rule or not binding.follow(groups, settings, self.state):
+            binding = self._binding = Binding(self._method(), groups, settings, self.state, self._in_flight)
+        return [binding]
 
     def _share_first_groups_numbers(self, settings: Sequence[dict[str, Any]]) -> None:
         for own in settings[1:]:
@@ -269,31 +226,27 @@ class FusedOptimizer(ClippingOptimizer):
                 found = f"{brief(first[key])} and {brief(other[key])}"
                 raise ConfigError(f"{type(self).__name__} has one for all its groups, but they have {found}", [key])
 
-    def _warm_up_averages(self, settings: Sequence[dict[str, Any]]) -> None:
-        """By the count of the parameter that has stepped most, so that all averages span the same steps."""
-        states = (self.state.get(param, {}) for own in settings for param in own["params"])
-        step = max((float(state.get("step", 0)) for state in states), default=0) + 1
-        for add_ons in (own["add_ons"] for own in settings):
-            if add_ons.get("ema_warmup") and add_ons.get("ema_decay") is not None:
-                add_ons["ema_decay"] = averaging.warmed_up(add_ons["ema_decay"], step)
+    def _latest_step(self) -> float:
+        """The coming step of the parameter that has taken most. All averages warm up by it, so they span the same."""
+        states = (self.state.get(param, {}) for group in self.param_groups for param in group["params"])
+        return max((float(state.get("step", 0)) for state in states), default=0) + 1
 
     def _averages(self) -> list[Average]:
-        has_one = (
-            group for group in self.param_groups if "ema_decay" in self._add_ons and group.get("ema_decay") is not None
-        )
-        return [Average(group, lambda param: self.state.get(param, {}).get(averaging.AVERAGE)) for group in has_one]
+        groups = (group for group in self.param_groups if group.get("ema_decay") is not None)
+        return [Average(group, lambda param: self.state.get(param, {}).get(averaging.AVERAGE)) for group in groups]
 
     def _members_that_are_fused(self) -> list[FusedOptimizer]:
         return [self]
 
     def _restorers(self) -> list[Restorer]:
         self._groups()
-        return [FusedRestorer(self, self._method(), self._checked_settings, self._same_in_all_groups)]
+        check = lambda group: self._settings(self._validate(group))  # noqa: E731
+        return [FusedRestorer(self, self._method(), check, self._same_in_all_groups)]
 
     def _checkpoint(self) -> dict[str, Any]:
         for group in self._groups():
             group["decay_style"] = self.decay_style_of(group)
-        return fused_checkpoint(self, {name: ADD_ONS[name] for name in self._add_ons})
+        return fused_checkpoint(self, _ADD_ONS)
 
     @classmethod
     def _shape_problem(cls, group: Mapping[str, Any], shape: Sequence[int]) -> str | None:
@@ -306,48 +259,27 @@ class FusedOptimizer(ClippingOptimizer):
         return Checker(cls, cls._ranges)
 
     @classmethod
-    def _check_settings(cls, group: Mapping[str, Any]) -> dict[str, Any]:
-        """The checks that need no instance, so that a dataclass can make them too."""
-        add_ons = [name for name in ADD_ONS if name in group and name not in inspect.signature(cls).parameters]
-        cls._checker().check_switches(group, [name for name in add_ons if name != "ema_decay"])
-        for key in group.keys() & {"lr_mult", "decay_lr"}:
-            number(key, group[key])
-        seed = group.get("rounding_seed", 0)
-        if not isinstance(seed, int) or not 0 <= seed < 2**63:
-            raise ConfigError(f"expected a whole number from 0 to 2**63 - 1, got {brief(seed)}", ["rounding_seed"])
-        return cls._read(group, add_ons)
+    def _validate(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+        """A checked copy of a group that is new or loaded. It needs no instance, so a dataclass calls it too."""
+        cls._checker().validate(group)
+        return cls._read(group)
 
     @classmethod
-    def _read(cls, group: Mapping[str, Any], add_ons: Sequence[str]) -> dict[str, Any]:
+    def _read(cls, group: Mapping[str, Any]) -> dict[str, Any]:
         """A checked copy of what may be edited between steps. It runs at every step, so it must be quick."""
-        settings = cls._checker().read(group)
-        if "ema_decay" in add_ons and settings.get("ema_decay") is not None:
-            settings["ema_decay"] = number("ema_decay", settings["ema_decay"], SHARE)
-        if "cautious_decay" in add_ons and settings.get("cautious_decay") and cls.decay_style_of(settings) == L2:
-            raise ConfigError(
-                f"{cls.__name__}'s L2 decay is added to the gradient, so it cannot be left out where the step "
-                "disagrees with it. Use an optimizer with scaled or decoupled decay, such as adamw",
-                ["cautious_decay"],
-            )
-        return settings
-
-    def _checked_settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        return self._settings(self._check_settings(group))
+        return cls._checker().read(group)
 
     def _normalised(self, group: dict[str, Any]) -> dict[str, Any]:
-        for name, reason in _CANNOT_HONOUR.items():
-            if group[name]:
-                raise ConfigError(f"not supported: {reason}", [name])
-        checked = self._check_settings(plain(group))
+        checked = self._validate(plain(group))
         self._settings(checked)
         # A tensor lr stays that very tensor, which its owner may fill with new values.
         return {**checked, "lr": group["lr"]} if isinstance(group["lr"], Tensor) else checked
 
     def _check_keys(self, group: dict[str, Any]) -> None:
         """Groups may carry keys of the user's own, but a setting must not go unheard."""
-        known = (*self.defaults, *_BOOKKEEPING, *self.rule.kept)
+        known = (*self.defaults, *_BOOKKEEPING, *_OF_STORAGE, *self.rule.kept)
         for key in group:
-            if key in OPTIMIZER_WIDE:
+            if key in _OPTIMIZER_WIDE:
                 # ZeroRedundancyOptimizer copies its arguments into the groups that it passes on.
                 if not is_built_inside_zero():
                     raise ConfigError("it applies to the whole optimizer: pass it to the constructor", [key])
@@ -358,16 +290,14 @@ class FusedOptimizer(ClippingOptimizer):
         super().__setstate__(state)
         self._binding, self._in_flight = None, InFlight()
         # An earlier release's pickle lacks what has been added since.
-        self._options = {**DEFAULTS, **self._options}
-        added = {name: off for name, off in ADD_ONS.items() if name not in self.defaults}
-        self._add_ons = [*getattr(self, "_add_ons", ()), *added]
+        self._options = {**_OF_STORAGE, **self._options}
         for settings in (self.defaults, *self.param_groups):
-            settings.update({name: off for name, off in added.items() if name not in settings})
+            settings.update({name: off for name, off in _ADD_ONS.items() if name not in settings})
 
 
 @functools.cache
 def _read_storage(*values: Any) -> Storage:
-    return Storage(*map(read_option, OF_STORAGE, values))
+    return Storage(*map(read_option, _OF_STORAGE, values))
 
 
 def _checked_params(params: Any, names: list[str] | None) -> dict[str, Any]:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,11 +15,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import ConfigError
+from .._signals import uninterrupted
+from .._torch import STEPPED, hooks_of
 from ..params.naming import describe_param
 from ..params.sharding import is_distributed, is_dtensor, is_offloaded
-from ..step.gather import FusedPart
-from ..step.jobs import Groups, Part, Policy
-from ..step.signals import uninterrupted
+from ..rules.rule import Groups
+from ..step.binding import Binding
+from ..step.plan import Member
+from ..step.policy import Policy
 from ..step.stepper import Stepper
 
 # How much gradient may wait for its step. A fixed share of the model gives a fixed number of steps for any size.
@@ -34,27 +34,26 @@ class _Waiting:
     """Backward may run on several streams, and a gradient is complete only for the one that brought it."""
 
     stream: torch.cuda.Stream | None
-    grads: dict[tuple[int, int], Tensor] = dataclasses.field(default_factory=dict)
+    grads: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     size: int = 0  # in bytes
 
 
 class _Collector:
     """Takes gradients from their parameters, and steps them once there are enough."""
 
-    def __init__(self, stepper: Stepper, parts: Sequence[FusedPart], groups: Groups, policy: Policy) -> None:
-        self._stepper, self._parts, self._groups, self._policy = stepper, parts, groups, policy
-        # Each parameter under the number of its part and its position there.
-        self.params = {(n, position): own for n, part in enumerate(parts) for position, own in enumerate(part.params)}
+    def __init__(self, stepper: Stepper, members: Sequence[Member], groups: Groups, policy: Policy) -> None:
+        self._stepper, self._members, self._groups, self._policy = stepper, members, groups, policy
+        self.params = dict(enumerate(param for member in members for param in member.params))  # by place
         trained = [param for param in self.params.values() if param.requires_grad]
         # Whole sizes, so that all ranks step the same shards together.
         self._limit = max(sum(map(Tensor.numel, trained)) * _BYTES_PER_PARAMETER, _LEAST_BYTES)
         self._expected = len(trained)
         self._waiting: list[_Waiting] = []
-        self.arrived: set[tuple[int, int]] = set()
+        self.arrived: set[int] = set()
         self.stepped = 0
         self.backends: list[tuple[str, int]] = []
 
-    def take(self, place: tuple[int, int], param: Tensor) -> None:
+    def take(self, place: int, param: Tensor) -> None:
         if place in self.arrived:
             raise RuntimeError(
                 f"{describe_param(self._groups, param)} got a second gradient after it had stepped. Run earlier "
@@ -81,9 +80,10 @@ class _Collector:
         for waiting in self._waiting:
             if waiting.grads:
                 self._step(waiting)
-        resting = [place for place in self.params if place not in self.arrived and self._parts[place[0]].keeps_averages]
-        if resting:
-            self._stepper.step(self._parts_for(dict.fromkeys(resting)), self._groups, self._policy)
+        resting = dict.fromkeys(place for place in self.params if place not in self.arrived)
+        if resting and any(isinstance(member, Binding) and member.keeps_averages for member in self._members):
+            with self._stepper.lock:
+                self._stepper.step(self._members, self._groups, self._policy, only=resting)
 
     def give_back(self) -> None:
         """Return the gradients that have not stepped."""
@@ -91,16 +91,9 @@ class _Collector:
             param = self.params[place]
             param.grad = grad if param.grad is None else grad + param.grad
 
-    def _parts_for(self, grads: Mapping[tuple[int, int], Tensor | None]) -> list[FusedPart]:
-        by_part: dict[int, dict[int, Tensor | None]] = defaultdict(dict)
-        for (number, position), grad in sorted(grads.items(), key=lambda item: item[0]):
-            by_part[number][position] = grad
-        return [dataclasses.replace(self._parts[number], only=own) for number, own in by_part.items()]
-
     def _step(self, waiting: _Waiting) -> None:
-        parts = self._parts_for(waiting.grads)
-        with uninterrupted():  # or Ctrl-C could come between the step and its count
-            self._stepper.step(parts, self._groups, self._policy)
+        with self._stepper.lock, uninterrupted():  # or Ctrl-C could come between the step and its count
+            self._stepper.step(self._members, self._groups, self._policy, only=dict(sorted(waiting.grads.items())))
             self.stepped += len(waiting.grads)
             self.backends += self._stepper.backends
             waiting.grads, waiting.size = {}, 0
@@ -108,14 +101,17 @@ class _Collector:
 
 @contextmanager
 def stepping_in_backward(
-    optimizer: Optimizer, stepper: Stepper, get_parts: Callable[[], Sequence[Part]], get_policy: Callable[[], Policy]
-) -> Iterator[Sequence[Part]]:
+    optimizer: Optimizer,
+    stepper: Stepper,
+    get_members: Callable[[], Sequence[Member]],
+    get_policy: Callable[[], Policy],
+) -> Iterator[Sequence[Member]]:
     """torch's step hooks run once, around the whole block."""
     groups = optimizer.param_groups
-    check_can_step_in_backward(get_parts(), get_policy(), groups)
+    check_can_step_in_backward(get_members(), get_policy(), groups)
     _call_step_hooks(optimizer, "pre")
-    parts: Any = get_parts()  # only now, since a hook may have changed a setting
-    collector = _Collector(stepper, parts, groups, get_policy()._replace(across=None))
+    members = get_members()  # only now, since a hook may have changed a setting
+    collector = _Collector(stepper, members, groups, get_policy()._replace(across="rank"))
     if stepper.record is not None:
         stepper.record.begin_step(groups)
     try:
@@ -124,15 +120,15 @@ def stepping_in_backward(
                 if param.requires_grad:
                     hook = functools.partial(collector.take, place)
                     hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
-            yield parts
+            yield members
         collector.step_the_rest()
     except BaseException as error:
         collector.give_back()
         _say_how_far(error, collector.stepped, len(collector.params))
         raise
     finally:
-        stepper.backends, stepper.measured = collector.backends, None
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers warn without it
+        stepper.backends, stepper.last_plan = collector.backends, None
+    setattr(optimizer, STEPPED, True)
     _call_step_hooks(optimizer, "post")
 
 
@@ -148,16 +144,17 @@ def _say_how_far(error: BaseException, stepped: int, everyone: int) -> None:
         warnings.warn(progress, stacklevel=2)
 
 
-def check_can_step_in_backward(parts: Sequence[Part], policy: Policy, groups: Groups) -> None:
+def check_can_step_in_backward(members: Sequence[Member], policy: Policy, groups: Groups) -> None:
     """Refuse what needs all gradients before the first update."""
-    if not all(isinstance(part, FusedPart) for part in parts):
+    bindings = [member for member in members if isinstance(member, Binding)]
+    if len(bindings) < len(members):
         raise ConfigError(
             "another library's optimizer cannot step a few parameters at a time. Use a fused one, or step()"
         )
-    for part in parts:
-        if isinstance(part, FusedPart) and any(program.pools for program in part.sample_programs()):
+    for binding in bindings:
+        if any(program.pools for program in binding.sample_programs()):
             raise ConfigError(
-                f"{part.binding.method.owner} sums over all gradients before the first update, so it cannot step "
+                f"{binding.method.owner} sums over all gradients before the first update, so it cannot step "
                 "inside backward"
             )
     if policy.clip == "norm":
@@ -175,7 +172,7 @@ def check_can_step_in_backward(parts: Sequence[Part], policy: Policy, groups: Gr
             ["nonfinite"],
         )
     has_other_ranks = is_distributed() and dist.get_world_size() > 1
-    for param in chain.from_iterable(part.params for part in parts) if is_distributed() else ():
+    for param in chain.from_iterable(binding.params for binding in bindings) if is_distributed() else ():
         if has_other_ranks and not is_dtensor(param):
             raise ConfigError(
                 f"{describe_param(groups, param)} is not sharded, so inside backward it would step before DDP has "
@@ -189,8 +186,5 @@ def check_can_step_in_backward(parts: Sequence[Part], policy: Policy, groups: Gr
 
 
 def _call_step_hooks(optimizer: Optimizer, when: str) -> None:
-    """In torch's order: the global ones outermost."""
-    of_all = getattr(sys.modules["torch.optim.optimizer"], f"_global_optimizer_{when}_hooks")
-    own = getattr(optimizer, f"_optimizer_step_{when}_hooks")
-    for hook in list(chain(of_all.values(), own.values()) if when == "pre" else chain(own.values(), of_all.values())):
+    for hook in hooks_of(optimizer, f"step_{when}"):
         hook(optimizer, (optimizer,), {})

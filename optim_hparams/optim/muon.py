@@ -27,7 +27,6 @@ from ..compiler.decay import SCALED
 from ..rules import Rule, State, Value, maximum, norm
 from ..rules.reductions import MatrixCall, of_shape
 from ..rules.rule import Coefficients, Group
-from ..step.jobs import Part
 from .fused import FusedOptimizer
 from .options import TorchOptions
 from .orthogonalise import POLAR_EXPRESS, matrix_norms, orthogonalised, product_for
@@ -222,7 +221,7 @@ class Muon(FusedOptimizer, _TorchMuon):
         "row_beta": BELOW_ONE._replace(optional=True),
     }
     _exact_arguments: ClassVar = {"ns_dtype": "fp32"}
-    _cuts = ""
+    _shape_settings = ("matrices", "split")
 
     def __init__(
         self,
@@ -248,19 +247,9 @@ class Muon(FusedOptimizer, _TorchMuon):
         shapes = {"adjust_lr_fn": adjust_lr_fn, "row_beta": row_beta, "matrices": matrices, "split": split}
         super().__init__(params, {**defaults, **steps, **shapes}, **options)
 
-    def _parts(self) -> list[Part]:
-        # Shapes are checked against these two when the parameters are bound, so an edit must bind them again.
-        cuts = repr([(group["matrices"], group["split"]) for group in self._groups()])
-        if cuts != self._cuts:
-            self._binding, self._cuts = None, cuts
-        return super()._parts()
-
-    def _settings(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        return {**super()._settings(group), "backend": self.backend}  # which also chooses the iteration's product
-
     @classmethod
-    def _read(cls, group: Mapping[str, Any], add_ons: Sequence[str]) -> dict[str, Any]:
-        settings = super()._read(group, add_ons)
+    def _read(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+        settings = super()._read(group)
         for key, choices in CHOICES.items():
             if settings[key] is not None or key in ("ns_dtype", "iteration"):
                 with under(key):

@@ -1,8 +1,8 @@
-"""The keyword-only options that every fused optimizer takes."""
+"""The keyword-only options that every fused optimizer takes. Each is declared once, here."""
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_type_hints
 
 import torch
 
@@ -10,52 +10,77 @@ from .._errors import ConfigError, brief, choose, fold, under
 from ..backends.choice import BACKENDS
 from .clip import Clip
 
-CHOICES = {
-    "backend": BACKENDS,
-    "rounding": ("auto", "nearest", "stochastic", "kahan"),
-    "state_dtype": ("auto", "fp32", "bf16", "8bit"),
-    "nonfinite": ("auto", "skip", "raise", "propagate"),
-}
-DEFAULTS: dict[str, Any] = {**{name: choices[0] for name, choices in CHOICES.items()}, "offload": False}
-OPTIONS = ("clip", *DEFAULTS, "max_skips")
-OF_STORAGE = ("rounding", "state_dtype", "offload")  # a group may have its own
-OPTIMIZER_WIDE = tuple(name for name in OPTIONS if name not in OF_STORAGE)
-
-# Settings of each group, like lr, with the values that leave them off.
-ADD_ONS = {"cautious": False, "cautious_decay": False, "ema_decay": None, "ema_warmup": False}
-
-# torch's arguments that choose an implementation. They are kept in the groups, where torch expects them.
-HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
-
 _DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16", "none": "auto"}
 
+# Where an option's value is kept.
+Scope = Literal[
+    "optimizer",  # once for the whole optimizer
+    "storage",  # likewise, but a group may have its own. It says how state is held, so no checkpoint restores it
+    "add-on",  # in each group, like lr. Its default leaves it off
+    "torch",  # in each group, where torch expects it
+]
 
+
+class Option(NamedTuple):
+    scope: Scope
+    default: Any
+    help: str
+    choices: tuple[str, ...] = ()
+
+
+def _one_of(scope: Scope, choices: tuple[str, ...], help: str) -> Option:
+    return Option(scope, choices[0], help, choices)
+
+
+# fmt: off
 class Options(TypedDict, total=False):
-    clip: Clip | float | None
-    nonfinite: str
-    max_skips: int | None
-    backend: str
-    rounding: str
-    state_dtype: str | torch.dtype | None
-    fused: bool | None
-    cautious: bool
-    cautious_decay: bool
-    ema_decay: float | None
-    ema_warmup: bool
-    offload: bool
+    clip: Annotated[Clip | float | None, Option("optimizer", None, "A `Clip`, or a number for the global norm.")]
+    nonfinite: Annotated[str, _one_of(
+        "optimizer", ("auto", "skip", "raise", "propagate"),
+        "What NaN or inf in a gradient does: auto, skip, raise or propagate. auto skips when clipping.")]
+    max_skips: Annotated[int | None, Option("optimizer", None, "If set, raise after this many skipped steps in a row.")]
+    backend: Annotated[str, _one_of(
+        "optimizer", BACKENDS, "auto, cpu, triton or torch. auto takes the device's kernel where that can serve.")]
+    rounding: Annotated[str, _one_of(
+        "storage", ("auto", "nearest", "stochastic", "kahan"),
+        "auto (stochastic), kahan or nearest, for bf16 and fp16 weights.")]
+    state_dtype: Annotated[str | torch.dtype | None, _one_of(
+        "storage", ("auto", "fp32", "bf16", "8bit"),
+        "auto, fp32, bf16 or 8bit. auto is the parameter's dtype, and fp32 for 16-bit weights.")]
+    offload: Annotated[bool, Option("storage", False, "Keep the state of GPU parameters in pinned host memory.")]
+    cautious: Annotated[bool, Option(
+        "add-on", False, "Update only the elements where the step agrees in sign with the gradient.")]
+    cautious_decay: Annotated[bool, Option(
+        "add-on", False, "Decay only the weights that the step moves towards 0 anyway.")]
+    ema_decay: Annotated[float | None, Option(
+        "add-on", None, "If set, keep a moving average of the weights with this decay rate.")]
+    ema_warmup: Annotated[bool, Option("add-on", False, "Limit that rate to (1 + step) / (10 + step).")]
+    fused: Annotated[bool | None, Option("torch", None, "If true, a GradScaler leaves the unscaling to the step.")]
 
 
 class TorchOptions(Options, total=False):
-    maximize: bool
-    foreach: bool | None
-    capturable: bool
-    differentiable: bool
+    maximize: Annotated[bool, Option("torch", False, "Ascend instead of descending.")]
+    foreach: Annotated[bool | None, Option("torch", None, "It has no effect, since `backend` chooses.")]
+    capturable: Annotated[bool, Option("torch", False, "It must be false.")]
+    differentiable: Annotated[bool, Option("torch", False, "It must be false.")]
+# fmt: on
 
 
-def read_option(name: str, value: object) -> Any:
+OPTIONS: dict[str, Option] = {
+    name: hint.__metadata__[0] for name, hint in get_type_hints(TorchOptions, include_extras=True).items()
+}
+
+
+def defaults_of(*scopes: Scope) -> dict[str, Any]:
+    """The options that are kept in those places, with their defaults."""
+    return {name: option.default for name, option in OPTIONS.items() if option.scope in scopes}
+
+
+def read_option(name: str, value: Any) -> Any:
     """The standard spelling of an option's value."""
+    option = OPTIONS[name]
     with under(name):
-        if name == "offload":
+        if isinstance(option.default, bool):
             if value not in (True, False):
                 raise ConfigError(f"expected true or false, got {brief(value)}")
             return bool(value)
@@ -64,4 +89,4 @@ def read_option(name: str, value: object) -> Any:
             value = _DTYPE_NAMES.get(spelt, spelt)
             if value == "fp16":
                 raise ConfigError("fp16 state underflows: squares of small gradients become 0. Use bf16, 8bit or fp32")
-        return choose(name, value, CHOICES[name])
+        return choose(name, value, option.choices) if option.choices else value

@@ -132,10 +132,10 @@ class Prodigy(FusedOptimizer):
         return SCALED if group.get("decouple", True) else L2
 
     @classmethod
-    def _check_settings(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+    def _validate(cls, group: Mapping[str, Any]) -> dict[str, Any]:
         if group["slice_p"] != 1:
             problem = (
                 "the kernel takes every element into the estimate. Leave it at 1, and save memory with state_dtype"
             )
             raise ConfigError(problem, ["slice_p"])
-        return super()._check_settings(group)
+        return super()._validate(group)

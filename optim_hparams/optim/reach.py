@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import ConfigError
-from ..step.record import Record
+from .._torch import STEPPED, WATCHED
+from ..params.record import Record
 from .base import ClippingOptimizer
 from .clip import Clip
 from .combined import Combined
@@ -80,11 +81,11 @@ def _stepping_for(wrapper: Optimizer) -> ClippingOptimizer:
     def step(self: Any, closure: Callable[[], Any] | None = None) -> Any:
         patched = vars(self).pop("step")  # so that the call from `stepping` reaches the class's own
         try:
-            self._opt_called = True  # as a scheduler's own patch would note
+            setattr(self, STEPPED, True)  # as a scheduler's own patch would note
             return stepping.step(closure)
         finally:
             self.step = patched
 
-    vars(step).update(stepping=stepping, _wrapped_by_lr_sched=hasattr(optimizer.step, "_wrapped_by_lr_sched"))
+    vars(step).update({"stepping": stepping, WATCHED: hasattr(optimizer.step, WATCHED)})
     optimizer.step = types.MethodType(step, optimizer)  # type: ignore[method-assign]
     return stepping

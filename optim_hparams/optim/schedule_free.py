@@ -11,7 +11,7 @@ evaluation, and either follows from the other and `z`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,10 +20,10 @@ from torch.optim.optimizer import ParamsT
 
 from .._errors import ConfigError
 from .._numbers import BELOW_ONE, BETWEEN_0_AND_1, FINITE, NOT_NEGATIVE
+from .._signals import uninterrupted
 from ..rules import Rule, State, Value, sqrt
 from ..rules.rule import Coefficients, Group
-from ..step.jobs import Part
-from ..step.signals import uninterrupted
+from ..step.plan import Member
 from .averaging import Average
 from .fused import FusedOptimizer
 from .options import TorchOptions
@@ -108,10 +108,10 @@ class AdamWScheduleFree(FusedOptimizer):
         super().__init__(params, {**adam, "r": r, "weight_lr_power": weight_lr_power}, **options)
 
     @classmethod
-    def _read(cls, group: Mapping[str, Any], add_ons: Sequence[str]) -> dict[str, Any]:
+    def _read(cls, group: Mapping[str, Any]) -> dict[str, Any]:
         if group.get("cautious"):
             raise ConfigError("it would have no effect: without momentum, each step follows its gradient", ["cautious"])
-        return super()._read(group, add_ons)
+        return super()._read(group)
 
     def train(self) -> None:
         """Put the weights that are trained into the parameters. A new optimizer is in this mode."""
@@ -152,7 +152,7 @@ class AdamWScheduleFree(FusedOptimizer):
         others = (group for group in self._groups() if group["ema_decay"] is None)
         return [*super()._averages(), *(Average(group, functools.partial(x_of, group)) for group in others)]
 
-    def _parts(self) -> list[Part]:
+    def _step_members(self) -> list[Member]:
         if not all(group["train_mode"] for group in self._groups()):
             raise RuntimeError("the parameters hold the average, which is not the one to train: call train() first")
-        return super()._parts()
+        return super()._step_members()

@@ -10,7 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from .._errors import ConfigError, brief
-from .._numbers import BELOW_ONE, NOT_NEGATIVE, Range, number
+from .._numbers import BELOW_ONE, NOT_NEGATIVE, SHARE, Range, number
+from ..compiler.decay import L2
+from .options import OPTIONS
+
+_CANNOT_HONOUR = {
+    "capturable": "the step computes its coefficients on the host, so it cannot be captured in a CUDA graph",
+    "differentiable": "the kernels record nothing for autograd",
+}
 
 # A setting's range, or one for each of its items.
 Ranges = Mapping[str, Range | list[Range]]
@@ -19,10 +26,18 @@ Ranges = Mapping[str, Range | list[Range]]
 class Checker:
     """The checks for one optimizer class, from its signature and the ranges that it declares."""
 
-    def __init__(self, optimizer_class: type, ranges: Ranges) -> None:
+    def __init__(self, optimizer_class: Any, ranges: Ranges) -> None:
         defaults = {name: arg.default for name, arg in inspect.signature(optimizer_class).parameters.items()}
-        self._switches = ["maximize", *(name for name, default in defaults.items() if isinstance(default, bool))]
-        every = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "eps": NOT_NEGATIVE, **ranges}
+        defaults |= {name: option.default for name, option in OPTIONS.items()}
+        self._class = optimizer_class
+        self._switches = [name for name, default in defaults.items() if isinstance(default, bool)]
+        every = {
+            "lr": NOT_NEGATIVE,
+            "weight_decay": NOT_NEGATIVE,
+            "eps": NOT_NEGATIVE,
+            "ema_decay": SHARE._replace(optional=True),
+            **ranges,
+        }
         self._numbers = [(key, *own) for key, own in every.items() if isinstance(own, Range)]
         betas = defaults.get("betas")
         self._lists: dict[str, list[Range] | None] = {
@@ -40,10 +55,25 @@ class Checker:
         for key, ranges in self._lists.items():
             if key in settings and not _are_within(settings[key], ranges):
                 settings[key] = _read_list(key, settings[key], ranges)
+        if settings.get("cautious_decay") and self._class.decay_style_of(settings) == L2:
+            raise ConfigError(
+                f"{self._class.__name__}'s L2 decay is added to the gradient, so it cannot be left out where the step "
+                "disagrees with it. Use an optimizer with scaled or decoupled decay, such as adamw",
+                ["cautious_decay"],
+            )
         return settings
 
-    def check_switches(self, group: Mapping[str, Any], more: Sequence[str] = ()) -> None:
-        for key in (*self._switches, *more):
+    def validate(self, group: Mapping[str, Any]) -> None:
+        """The checks that `read` leaves out."""
+        for key, reason in _CANNOT_HONOUR.items():
+            if group.get(key):
+                raise ConfigError(f"not supported: {reason}", [key])
+        for key in group.keys() & {"lr_mult", "decay_lr"}:
+            number(key, group[key])
+        seed = group.get("rounding_seed", 0)
+        if not isinstance(seed, int) or not 0 <= seed < 2**63:
+            raise ConfigError(f"expected a whole number from 0 to 2**63 - 1, got {brief(seed)}", ["rounding_seed"])
+        for key in self._switches:
             value = group.get(key, False)
             if getattr(value, "ndim", 0) or value not in (True, False):
                 raise ConfigError(f"expected true or false, got {brief(group[key])}", [key])

@@ -59,8 +59,8 @@ class WithMomentum(FusedOptimizer):
     _ranges: ClassVar = {"momentum": NOT_NEGATIVE, "dampening": SHARE}
 
     @classmethod
-    def _check_settings(cls, group: Mapping[str, Any]) -> dict[str, Any]:
-        settings = super()._check_settings(group)
+    def _validate(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+        settings = super()._validate(group)
         if settings["nesterov"] and (settings["momentum"] == 0 or settings["dampening"] != 0):
             raise ConfigError("Nesterov momentum needs a momentum above 0 and no dampening", ["nesterov"])
         return settings

@@ -59,12 +59,12 @@ def encode(floats: Tensor, codes: Tensor, scales: Tensor) -> None:
 def _convert(source: list[Tensor], target: list[Tensor]) -> None:
     if not has_values(source[0]):
         return
-    walk = conversion(source[0].dtype, target[0].dtype)
+    kernel_pass = conversion(source[0].dtype, target[0].dtype)
     operands = (*storage.operands("source", source[0].dtype), *storage.operands("target", target[0].dtype))
     tensors = {operand.name: [own] for operand, own in zip(operands, source + target)}
     obstacle = None if all(map(is_plain, source + target)) else "a subclass"
-    backend = choose_backend("auto", [walk], source[0].device, obstacle)
-    backend.run_once(walk, tensors, as_one_row(source[:1]), np.ones((1, columns_used(walk))))
+    backend = choose_backend("auto", [kernel_pass], source[0].device, obstacle)
+    backend.run_once(kernel_pass, tensors, as_one_row(source[:1]), np.ones((1, columns_used(kernel_pass))))
 
 
 def _whole(floats: Tensor) -> Tensor:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .._torch import is_flattened_by_fsdp1
 from .sharding import is_distributed
 
 BY_FSDP1 = "FSDP1 has flattened the parameters into shards that do not tell how they fit together"
 BY_REPLACING = "another tool, such as DeepSpeed's ZeRO, has replaced a group's parameters with flat shards of them"
-
-_FSDP1_MARKS = {"_is_flat_param", "_fsdp_flattened"}
 
 
 class _Given(NamedTuple):
@@ -35,10 +34,10 @@ class Outlines:
         self.note(groups)
         for group in groups:
             params = group["params"]
-            if not params or any(param.ndim != 1 for param in params):
+            if not params or params[0].ndim != 1 or any(param.ndim != 1 for param in params):
                 continue
             # FSDP1 may come before the optimizer, but it marks what it has made.
-            if is_distributed() and any(not _FSDP1_MARKS.isdisjoint(vars(param)) for param in params):
+            if is_distributed() and any(map(is_flattened_by_fsdp1, params)):
                 return BY_FSDP1
             given = self._given[id(group)]
             if given.ids.isdisjoint(map(id, params)) and (given.has_matrices or len(params) != len(given.ids)):

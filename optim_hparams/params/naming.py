@@ -8,14 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import brief
+from .._torch import WRAPPERS
 
 _MOST_LISTED = 5
-_WRAPPER_SEGMENTS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def without_wrappers(name: str) -> str:
     """Without what DDP, `torch.compile`, activation checkpointing and FSDP add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_SEGMENTS)
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS.values())
 
 
 def placeholder_names(group_number: int, count: int) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
+from .._torch import is_fake, is_lazy_zero, shard_of
 from ..backends.memory import is_backed, is_dense, is_plain, repeats_elements, same_order
 from ..compiler.program import HALF_DTYPES, Program
 from .sharding import is_dtensor, placed_like
@@ -19,7 +19,7 @@ FLOATS = (torch.float32, torch.float64, *HALF_DTYPES)
 def local(tensor: Any) -> Any:
     """This process's shard, with complex numbers as pairs of reals. It shares the tensor's memory."""
     if is_dtensor(tensor):
-        tensor = tensor._local_tensor  # to_local() may make a new view each time, which no guard would recognise
+        tensor = shard_of(tensor)
         if hasattr(tensor, "wait"):  # the result of a collective that may still be running
             tensor = tensor.wait()
     return torch.view_as_real(tensor) if isinstance(tensor, Tensor) and tensor.is_complex() else tensor
@@ -27,7 +27,7 @@ def local(tensor: Any) -> Any:
 
 def has_values(tensor: Tensor) -> bool:
     """Meta and fake tensors have only a shape. A step gives them their state, and computes nothing."""
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+    return not (tensor.is_meta or is_fake(tensor))
 
 
 def conformed(grad: Any, param: Tensor) -> Any:
@@ -35,7 +35,7 @@ def conformed(grad: Any, param: Tensor) -> Any:
     if grad.layout != torch.strided:
         return grad
     grad, param = placed_like(grad, param), local(param)
-    if local(grad.resolve_conj())._is_zerotensor():  # autograd's zeros may have no memory at all
+    if is_lazy_zero(local(grad.resolve_conj())):
         return torch.zeros_like(param)
     grad = local(grad.resolve_conj())
     require_memory(grad, "its gradient")

@@ -6,8 +6,6 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
-from itertools import repeat
-from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._torch import shard_of
 from ..backends.ledger import to_device
 from ..backends.runner import LocalSum
 from ..compiler.columns import OVERFLOW_SCALE
@@ -33,7 +32,7 @@ def is_distributed() -> bool:
 
 def is_offloaded(param: Any) -> bool:
     """Whether its shard is kept away from the devices that compute with it, as by FSDP2's `CPUOffloadPolicy`."""
-    return is_dtensor(param) and param._local_tensor.device.type != param.device_mesh.device_type
+    return is_dtensor(param) and shard_of(param).device.type != param.device_mesh.device_type
 
 
 def placed_like(tensor: Any, param: Any) -> Any:
@@ -83,21 +82,22 @@ def _all_reduce(message: Tensor, mesh: Any, dims: Iterable[int | None]) -> Tenso
 
 
 class Shards:
-    """Adds up each parameter's sums over its shards, in one message for each mesh."""
+    """Adds up each parameter's sums over its shards, in one message for each mesh.
 
-    def __init__(self) -> None:
-        self._specs: list[Any] = []
-        self._shares: dict[Any, tuple[Tensor, Tensor]] = {}  # by mesh: its parameters' rows, and 1 / their replicas
+    `params` has one for each row of the ledger, with or without a gradient, so that all ranks agree on the rows.
+    """
 
-    def add_up(self, sums: Tensor, params: Sequence[Any]) -> None:
-        """`sums` has two for each parameter, with or without a gradient, so that all ranks agree on the slots.
+    def __init__(self, params: Sequence[Any]) -> None:
+        self._params = params
+        self._shares: dict[Any, tuple[Tensor, Tensor]] | None = None  # by mesh: its rows, and 1 / their replicas
 
-        One more row at the end becomes NaN if any rank has a sum that is not finite. Where a row's second sum is not
-        0, it is the one that tells.
+    def add_up(self, sums: Tensor) -> None:
+        """The last row becomes NaN if any rank has a sum that is not finite.
+
+        Where a row's second sum is not 0, it is the one that tells.
         """
-        specs = list(map(getattr, params, repeat("_spec"), repeat(None)))
-        if len(specs) != len(self._specs) or not all(map(is_, specs, self._specs)):
-            self._specs, self._shares = specs, _shares_by_mesh(params, sums.device)
+        if self._shares is None:
+            self._shares = _shares_by_mesh(self._params, sums.device)
         for mesh, (rows, shares) in self._shares.items():
             message = sums.index_select(0, rows) * shares
             message[-1] = torch.where(sums[:, 1] != 0, sums[:, 1], sums[:, 0]).sum() * 0
@@ -172,7 +172,7 @@ class Span:
 class ShardedSums(NamedTuple):
     """What a stage has summed over this process's shards of some parameters."""
 
-    slots: np.ndarray
+    ledger_rows: np.ndarray
     params: Sequence[Any]
     sums: list[LocalSum]
 
@@ -180,12 +180,12 @@ class ShardedSums(NamedTuple):
 def complete_sums(stages: Iterable[ShardedSums]) -> None:
     """Add the other ranks' share, in one message for each dimension of a mesh that cuts through a sum."""
     wanted = []
-    for slots, params, sums in stages:
+    for ledger_rows, params, sums in stages:
         for number, (pieces, kept, summed) in enumerate(sums):
-            for slot, param, piece in zip(slots.tolist(), params, pieces):
+            for ledger_row, param, piece in zip(ledger_rows.tolist(), params, pieces):
                 for mesh_dim, dim in enumerate(map(_dim_of, param.placements)):
                     if dim is not None and summed.varies_along(dim, param.ndim) > kept.varies_along(dim, param.ndim):
-                        wanted.append(((slot, number, mesh_dim), param.device_mesh, piece))
+                        wanted.append(((ledger_row, number, mesh_dim), param.device_mesh, piece))
     messages = defaultdict(list)
     for (*_, mesh_dim), mesh, piece in sorted(wanted, key=lambda entry: entry[0]):  # one order on all ranks
         messages[mesh, mesh_dim].append(piece)

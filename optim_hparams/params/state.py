@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch import is_lazy_zero
 from ..backends.batch import reduced_shape
 from ..backends.memory import is_dense, repeats_elements, same_order
 from ..compiler import storage
@@ -189,7 +190,7 @@ def _check(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, An
                 f"it is {describe(param)}, but its state {key!r} is {describe(value)}. "
                 "After resizing a parameter, resize its state too or delete it with `del optimizer.state[param]`"
             )
-        if not local(value)._is_zerotensor():
+        if not is_lazy_zero(local(value)):
             require_memory(local(value), f"its state {key!r}")
     if codes in state:
         check_eight_bit(name, state)
@@ -206,7 +207,7 @@ def _fits(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any
         is_offloaded = is_on_host(layout, param, group) and not operand.per_block
         if not (held.is_cpu and held.is_pinned() if is_offloaded else held.device == weight.device):
             return False
-        if held.is_neg() or held.is_inference() or held._is_zerotensor():
+        if held.is_neg() or held.is_inference() or is_lazy_zero(held):
             return False
         if operand.per_block or layout.per != Per.ELEMENT:
             is_in_order = held.is_contiguous()

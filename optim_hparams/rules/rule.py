@@ -11,6 +11,7 @@ from .reductions import read_per
 from .value import Per, Value
 
 Group = Mapping[str, Any]
+Groups = Sequence[dict[str, Any]]
 Coefficients = dict[str, float | bool]
 Formula = Callable[[Any, Value, Any, Any], Value]
 

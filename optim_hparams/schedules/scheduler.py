@@ -14,13 +14,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._errors import fold
 from .._numbers import lr_in_effect
+from .._torch import LAST_LRS, SCHEDULER_CALLS, disable_dynamo
 from . import accelerate, fields
 from .finetuning import intercept_added_groups
 from .plateau import Plateau
@@ -161,7 +161,7 @@ class Scheduler(LRScheduler):
             warnings.warn(message, stacklevel=2)
         self._take_in_edits()
         self.last_epoch = self._position.resume(progress.step, progress.seen)
-        self._step_count = self.last_epoch + 1
+        setattr(self, SCHEDULER_CALLS, self.last_epoch + 1)
         for plateau, saved in zip(self._plateaus, [*progress.plateaus, *[None] * len(self._plateaus)]):
             plateau.resume(saved)
         self._resume.progress = progress
@@ -236,7 +236,7 @@ class Scheduler(LRScheduler):
                 account.written[field] = fields.value_of(group, field)
         groups = self.optimizer.param_groups
         self.base_lrs = [group.get("initial_lr", group["lr"]) for group in groups]
-        self._last_lr = [group["lr"].clone() if isinstance(group["lr"], Tensor) else group["lr"] for group in groups]
+        setattr(self, LAST_LRS, [lr.clone() if isinstance(lr, Tensor) else lr for lr in self.get_lr()])
         if self._clip_schedule is not None:
             self.optimizer.clip_factor = self.clip_factor(self.last_epoch)  # type: ignore[attr-defined]
 
@@ -328,7 +328,7 @@ def weakly(method: Callable[[], None]) -> Callable[..., None]:
     """A hook that does not keep the scheduler, and with it the optimizer's memory, in a cycle."""
     reference = weakref.WeakMethod(method)
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def hook(*_: Any) -> None:
         if (alive := reference()) is not None:
             alive()

@@ -1,1 +1,1 @@
-"""One optimizer step: gather, measure, apply. Internal: nothing here is public API. Start reading at `stepper`."""
+"""One optimizer step. Internal: nothing here is public API. `stepper` has it from top to bottom."""

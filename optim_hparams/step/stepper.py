@@ -1,31 +1,31 @@
-"""The three phases of a step, and what is remembered of the last one.
+"""One step, from top to bottom, and what is remembered between steps.
 
-The host waits for a device only in calls whose names have `wait`, and where a comment says so.
+The host waits for a device only in `finish_previous_step`, in calls named `wait…`, and where a comment says so.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from ..backends.ledger import Ledger
+from .._signals import uninterrupted
+from .._torch import untraced
 from ..compiler.columns import GRAD_NORM
-from .apply import apply
-from .jobs import Groups, Job, Part, Policy
-from .keeping import Keeper
-from .measure import measure, wait_for_record
-from .plan import Plan, plan_key
-from .recent import Recent
-from .record import Record
-from .replicas import ReplicaCheck
-from .signals import uninterrupted
-from .skipping import NonFiniteGradientError, Skips, Verdict
+from ..params.record import Record
+from ..params.replicas import ReplicaCheck
+from ..rules.rule import Groups
+from .pending import PendingStep, SkipState, skipped_steps
+from .plan import Gradients, LaunchPlan, Member
+from .policy import Policy
+
+# Plans are kept for this many times the optimizer's parameters: enough for both settings of a switch, each with and
+# without recording, or inside backward and outside it.
+_PLANS_PER_PARAMETER = 4
 
 
 class Stepper:
@@ -33,105 +33,104 @@ class Stepper:
 
     Attributes:
         lock: Held during a step, so that threads take turns.
-        backends: For each job of the last step, its back end and its number of tensors.
         record: Where steps are recorded, inside `recording()`.
-        measured: The ledger of the last step, if that measured the gradients.
+        backends: For each job of the last step, its back end and its number of tensors.
+        last_plan: That of the last step, if it was a whole one.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.skips = Skips()
-        self.backends: list[tuple[str, int]] = []
+        self.skips = SkipState()
         self.record: Record | None = None
-        self.measured: Ledger | None = None
-        self._plans: Recent[Plan] = Recent()
-        self._decided: Ledger | None = None  # that of the last step, if that might have been skipped
+        self.backends: Sequence[tuple[str, int]] = ()
+        self.last_plan: LaunchPlan | None = None
+        self._plans: dict[Hashable, LaunchPlan] = {}  # the latest used is last
+        self._pending: PendingStep | None = None
         self._replicas = ReplicaCheck()
         self._why_busy: str | None = None
-        self._keepers: list[Keeper] = []  # of the last step, until they have stored their numbers
 
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The last step's global norm before clipping, if that step measured it. The next step overwrites it."""
-        return None if self.measured is None else self.measured.tensor[0, GRAD_NORM]
-
-    @property
-    def proceeded(self) -> bool | Tensor:
-        """Whether the last step went ahead. It does not wait for a device."""
-        return self._decided is None or self._decided.proceeds()
-
-    @torch.no_grad()
-    def step(self, parts: Sequence[Part], groups: Groups, policy: Policy) -> None:
-        """Step `parts`, which are the optimizer itself or its members. `groups` are those of all parts."""
+    def step(
+        self, members: Sequence[Member], groups: Groups, policy: Policy, only: dict[int, Any] | None = None
+    ) -> None:
+        """Step `members`, whose groups are `groups`. `only` is as for `Gradients`. The caller holds the lock."""
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "step() cannot be captured in a CUDA graph: it computes its coefficients on the host, so replays "
                 "would repeat one step's. Capture forward and backward, and call step() after each replay"
             )
-        with self.lock, unset_fake_temporarily():  # the step's own bookkeeping needs real numbers
-            self.wait_for_last(groups)
+        with untraced():
+            gradients = Gradients(members, only)
+            plan = self._plan_for(gradients, policy)
+            try:
+                # 1. Check that every tensor and switch is as the plan has it. If not, bind again and take another plan.
+                if not plan.take(gradients.inputs):
+                    plan.release()
+                    plan = self._plan_after_binding(gradients, policy)
 
-            # 1. Gather gradients and coefficients, and confirm that no tensor has moved. No weight or state changes.
-            jobs: list[Job] = []
-            params: list[Tensor] = []
-            for part in parts:
-                jobs += part.gather(policy, first_slot=len(params))
-                params += part.params
-            plan = self._plan_for(jobs, params, groups, policy)
-            self.measured = None
-            plan.fill(jobs, params, policy, self.skips.window.limit(policy))
+                # 2. Write the coefficients and the gradients' addresses into it.
+                self.last_plan = None
+                plan.fill(policy, self.skips.spike_limit(policy))
 
-            # 2. Measure norms, and decide to clip or to skip.
-            if policy.decides:
-                measure(plan, jobs, params, policy)
-                self.measured = plan.home if policy.measures else None
-            if policy.assumes_replicas and not self._replicas.is_done:
-                self._replicas.before_update(plan.home.tensor[0, GRAD_NORM])
-            self._decided = plan.home if policy.may_skip else None
-            reading = plan.home.start_reading() if policy.may_skip else None
-            # Only a count can be taken back afterwards, so for anything more the host must know the decision now.
-            must_know = policy.nonfinite == "raise" or policy.records or any(job.creates_state for job in jobs)
-            is_known = reading is not None and (must_know or not reading.needs_waiting)
-            runs = _goes_ahead(Verdict(reading.wait(), params), groups, policy) if reading and is_known else True
+                # 3. Measure the gradients, and decide to clip or to skip. So far no weight or state has changed.
+                plan.decide(policy)
+                self.last_plan, pending = plan, PendingStep(plan, policy)
+                if plan.assumes_replicas and not self._replicas.is_done:
+                    self._replicas.before_update(plan.ledger.tensor[0, GRAD_NORM])
+                # Kernels skip by themselves, and a count can be taken back. For anything more, the host must know now.
+                can_wait = pending.needs_waiting and policy.nonfinite != "raise" and not policy.records
+                runs = (can_wait and not any(job.new_state for job in plan.fused)) or pending.wait_for_decision(groups)
 
-            # 3. Apply the update, and count the step.
-            with uninterrupted():
-                if runs:
-                    apply(jobs, plan.span)
-                    self._keepers = [job.keeper for job in jobs if job.keeper is not None]
-                if reading is not None:
-                    counted = [] if is_known else [own for job in jobs if (own := job.counts())]
-                    self.skips.remember(reading, params, policy, counted)
-                self.backends = [(job.backend_name, len(job.slots)) for job in jobs]
-            if is_known:
-                self.skips.wait_for_last(groups)
-            if (is_known or reading is None) and not any(keeper.needs_waiting for keeper in self._keepers):
-                self.wait_for_last(groups)  # which has nothing to wait for
+                # 4. Update the parameters, and count the step.
+                with uninterrupted():
+                    if runs:
+                        plan.run()
+                        pending.note_update(plan)
+                    self._pending, self.backends = pending, plan.backends
+                if not pending.needs_waiting:
+                    self.finish_previous_step(groups)
+                if self.record is not None and policy.records:
+                    self.record.add(*plan.wait_for_norms(runs), skipped_steps(groups))
+            finally:
+                plan.release()
 
-            if self.record is not None and policy.records:
-                slots = [slot for job in jobs for slot in job.slots.tolist()]
-                norms, grad_norm = wait_for_record(plan, jobs, params, runs)
-                self.record.add([params[slot] for slot in slots], norms[slots], grad_norm, groups)
-
-    def wait_for_last(self, groups: Groups) -> None:
+    def finish_previous_step(self, groups: Groups) -> None:
         """Take in what the last step decided and summed, on which the next one's coefficients depend."""
-        keepers, self._keepers = self._keepers, []
-        if self.skips.wait_for_last(groups):
-            for keeper in keepers:
-                keeper.wait_and_store()
+        if (pending := self._pending) is not None:
+            pending.wait()
+            self._pending = None
+            pending.finish(self.skips, groups)
 
-    def _plan_for(self, jobs: Sequence[Job], params: Sequence[Tensor], groups: Groups, policy: Policy) -> Plan:
-        slots, everyone = len(params), sum(len(group["params"]) for group in groups)
-        return self._plans.get(plan_key(jobs, slots, policy), lambda: Plan(jobs, params, policy), slots, everyone)
+    def _plan_for(self, gradients: Gradients, policy: Policy) -> LaunchPlan:
+        key = gradients.plan_key(policy)
+        if (plan := self._plans.pop(key, None)) is None:
+            plan = LaunchPlan(gradients, policy)
+            room = _PLANS_PER_PARAMETER * sum(len(member.params) for member in gradients.members) - len(plan.params)
+            room -= sum(len(kept.params) for kept in self._plans.values())
+            while room < 0 and self._plans:
+                room += len(self._plans.pop(next(iter(self._plans))).params)
+        self._plans[key] = plan
+        return plan
 
-    def memory(self, policy: Policy) -> dict[str, Any]:
-        """What a checkpoint must hold for the skipping to go on as it would have."""
-        window = {"norm_window": list(self.skips.window.norms)} if policy.spike_sigma is not None else {}
-        return window | ({"skips_in_a_row": self.skips.in_a_row} if policy.max_skips is not None else {})
+    def _plan_after_binding(self, gradients: Gradients, policy: Policy) -> LaunchPlan:
+        plans, self._plans = self._plans, {}
+        inputs = gradients.bind()
+        if not any(bound.grads for bound in (inputs.bound or {}).values()):  # only switches have flipped
+            self._plans = plans
+        plan = self._plan_for(gradients, policy)
+        if not plan.take(inputs):
+            plan.release()
+            raise RuntimeError("a rule's `coefficients` gave different switches for one group and step")
+        return plan
 
-    def recall(self, memory: Mapping[str, Any]) -> None:
-        self.skips.window.norms = list(memory.get("norm_window", ()))
-        self.skips.in_a_row = memory.get("skips_in_a_row", 0)
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's global norm before clipping, if that step measured it. The next step overwrites it."""
+        return self.last_plan.ledger.tensor[0, GRAD_NORM] if self.last_plan and self.last_plan.measures else None
+
+    @property
+    def proceeded(self) -> bool | Tensor:
+        """Whether the last step went ahead. It does not wait for a device."""
+        return self.last_plan.ledger.proceeds() if self.last_plan and self.last_plan.may_skip else True
 
     @contextmanager
     def at_rest(self, groups: Groups, action: str | None = None) -> Iterator[None]:
@@ -139,7 +138,7 @@ class Stepper:
         with self.lock:
             if action is not None:
                 self.refuse_if_busy(action)
-            self.wait_for_last(groups)
+            self.finish_previous_step(groups)
             yield
 
     @contextmanager
@@ -155,9 +154,3 @@ class Stepper:
     def refuse_if_busy(self, action: str) -> None:
         if self._why_busy is not None:
             raise RuntimeError(f"{action} is refused {self._why_busy}. Do it after the block")
-
-
-def _goes_ahead(verdict: Verdict, groups: Groups, policy: Policy) -> bool:
-    if policy.nonfinite == "raise" and not verdict.is_spike and (problem := verdict.problem(groups)):
-        raise NonFiniteGradientError(problem)
-    return verdict.proceeds

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,86 +10,84 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..backends.choice import TORCH
-from ..backends.ledger import Ledger
 from ..compiler import columns
+from ..compiler.rounding import seeds_for
 from ..params.operands import conformed, local
 from ..params.sharding import placed_like
 from ..params.widening import round_into, to_widen, widened
-from .adaptive import clip_adaptively
-from .jobs import Job, Policy
-from .measure import squares_of
-from .numbers import seeds_for
+from .jobs import Inputs, Job
+from .policy import Policy, clip_adaptively, squares_of
 
 
-class UnfusedPart(Job):
-    """It is its own only job. The host clips its gradients, so its numbers are the host's."""
-
-    backend, backend_name, key = TORCH, "unfused", "unfused"
-    device = torch.device("cpu")
-    runs_alone = True
+class Unfused:
+    """Another library's optimizer as the step sees it. `params` and `key` are as a `Binding`'s."""
 
     def __init__(self, optimizer: Optimizer, rounding: str) -> None:
-        self._optimizer, self._rounding = optimizer, rounding
+        self.optimizer, self.rounding = optimizer, rounding
         self.params: list[Tensor] = [param for group in optimizer.param_groups for param in group["params"]]
-        self._grads: dict[int, Any] = {}  # by position, what the optimizer is to see
+        self.is_held = tuple(group.get("lr_mult") == 0 for group in optimizer.param_groups for _ in group["params"])
+        self.key = optimizer, rounding, tuple(map(id, self.params)), self.is_held
 
-    def gather(self, policy: Policy, first_slot: int) -> list[Job]:
-        is_held = (group.get("lr_mult") == 0 for group in self._optimizer.param_groups for _ in group["params"])
-        for position, (param, hidden) in enumerate(zip(self.params, is_held)):
-            if param.grad is not None:
-                self._grads[position] = None if hidden else param.grad
-        self._stepped = [position for position, grad in self._grads.items() if grad is not None]
-        self.slots = np.array(self._stepped, int) + first_slot
-        return [self] if self._stepped else []
 
-    def prepare(self, ledger: Ledger, policy: Policy) -> None:
-        return None
+class UnfusedJob(Job):
+    """The host clips its gradients, so its numbers are the host's. `positions` are those that have a gradient."""
 
-    def fill(self, prepared: Any, ledger: Ledger, policy: Policy, borrowed: Mapping[torch.device, Tensor]) -> None:
-        self._numbers, self._policy = ledger.numbers, policy
+    backend_name = "unfused"
+
+    def __init__(self, member: Unfused, positions: np.ndarray, rows: np.ndarray) -> None:
+        self._member, is_held = member, np.array(member.is_held, bool)[positions]
+        self._held, self._params = ([member.params[n] for n in positions[which]] for which in (is_held, ~is_held))
+        self.rows = rows[~is_held]
+        self.uses_ledger = bool(self._params)
+
+    def take(self, inputs: Inputs) -> bool:
+        self._grads: list[Any] = [inputs.grads[row] for row in self.rows.tolist()]
+        return True
+
+    def fill(self, policy: Policy, borrowed: Mapping[torch.device, Tensor]) -> None:
+        self._policy = policy
 
     def measure(self) -> None:
-        grads = [conformed(self._grads[position], self.params[position]) for position in self._stepped]
-        self._numbers[self.slots, columns.MEASURED] = squares_of(grads)
+        self.ledger.numbers[self.rows, columns.MEASURED] = squares_of(list(map(conformed, self._grads, self._params)))
 
     def local_weights(self) -> list[Tensor]:
-        return [local(self.params[position]) for position in self._stepped]
+        return list(map(local, self._params))
 
-    def runs(self) -> Sequence[Iterator[None]]:
-        return [self._run()]
-
-    def _run(self) -> Iterator[None]:
-        for position, numbers in zip(self._stepped, self._numbers[self.slots].tolist()):
-            self._grads[position] = self._clipped(self._grads[position], self.params[position], numbers)
-        originals = {position: self.params[position].grad for position in self._grads}
+    def run(self) -> None:
+        if not self._params:
+            return
+        numbers = self.ledger.numbers
+        clipped = list(map(self._clipped, self._grads, self._params, numbers[self.rows].tolist()))
+        originals = {param: param.grad for param in (*self._params, *self._held)}
         # Another library's step does not tell what it changed, so recording takes a copy of the weights.
         before = [weight.clone() for weight in self.local_weights()] if self._policy.records else []
         try:
-            for position, grad in self._grads.items():
-                self.params[position].grad = grad
+            for param, grad in zip(originals, [*clipped, *[None] * len(self._held)]):
+                param.grad = grad
             self._step()
         finally:
-            for position, grad in originals.items():
-                self.params[position].grad = grad
+            for param, grad in originals.items():
+                param.grad = grad
         if before:
-            self._numbers[self.slots, columns.WEIGHT_SQUARES] = squares_of(before)[:, 0]
+            numbers[self.rows, columns.WEIGHT_SQUARES] = squares_of(before)[:, 0]
             changes = [old.sub_(new) for old, new in zip(before, self.local_weights())]
-            self._numbers[self.slots, columns.CHANGE_SQUARES] = squares_of(changes)[:, 0]
-        yield None
+            numbers[self.rows, columns.CHANGE_SQUARES] = squares_of(changes)[:, 0]
 
     def _step(self) -> None:
-        params = to_widen(self._optimizer, self._rounding)
-        with widened(self._optimizer, params) as copies:
+        optimizer = self._member.optimizer
+        params = to_widen(optimizer, self._member.rounding)
+        with widened(optimizer, params) as copies:
             for param, copy in zip(params, copies):
                 copy.grad = None if param.grad is None else param.grad.float()
-            self._optimizer.step()
+            optimizer.step()
         if params:
             # Not every class counts its steps, so the seed itself moves on.
-            groups, positions = self._optimizer.param_groups, np.arange(len(params))
-            seed = max(group.get("rounding_seed", 0) for group in groups)
+            seed, positions = (
+                max(group.get("rounding_seed", 0) for group in optimizer.param_groups),
+                np.arange(len(params)),
+            )
             round_into(params, copies, seeds_for(np.full(len(params), seed, np.uint64), positions, positions))
-            for group in groups:
+            for group in optimizer.param_groups:
                 group["rounding_seed"] = seed + 1
 
     def _clipped(self, grad: Tensor, param: Tensor, numbers: list[float]) -> Tensor:
@@ -102,3 +100,6 @@ class UnfusedPart(Job):
             grad = grad.coalesce().clone() if grad.is_sparse else grad.clone()
             local(grad.values() if grad.is_sparse else grad).clamp_(-limit, limit)
         return grad
+
+    def release(self) -> None:
+        self._grads = []

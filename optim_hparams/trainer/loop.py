@@ -20,8 +20,8 @@ from .._numbers import lr_in_effect
 from ..optim import averaged, recording
 from ..optim.base import ClippingOptimizer
 from ..optim.combined import needs_closure
+from ..params.record import Record
 from ..recipe import Recipe
-from ..step.record import Record
 from . import folder as files
 from .processes import World
 from .settings import Settings

@@ -8,24 +8,10 @@ import torch
 
 from optim_hparams import optim
 from optim_hparams.backends import choice
-from optim_hparams.backends.cpu import cache, intrinsics, threads
+from optim_hparams.backends.cpu import jit, threads
 from tests.helpers import assert_identical, on_threads, param, random_params, run_python, train
 
 LARGE = [(200_000,), (70_000,)]
-
-
-@pytest.fixture
-def fresh_process(monkeypatch, tmp_path):
-    """Call the result to forget every kernel, as a new process would."""
-
-    def forget():
-        monkeypatch.setattr(cache, "_loaded", {})
-        monkeypatch.setattr(choice, "_faults", {})
-        monkeypatch.setattr(choice, "_warned", set())
-
-    monkeypatch.setenv("OPTIM_HPARAMS_CACHE_DIR", str(tmp_path / "cache"))
-    forget()
-    return forget
 
 
 def halve(**options):
@@ -36,32 +22,8 @@ def halve(**options):
     return optimizer.backends
 
 
-def test_a_warm_cache_needs_no_compiler(fresh_process, monkeypatch):
-    halve()
-    fresh_process()
-    monkeypatch.setattr(intrinsics, "compile_to_ir", None)
-    assert halve() == {"cpu": 1}
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:200], lambda data: data.replace(b"fsub", b"fadd"), lambda data: b""]
-)
-def test_a_damaged_cache_is_rebuilt(damage, fresh_process):
-    halve()
-    (path,) = cache.directory().iterdir()
-    path.write_bytes(damaged := damage(path.read_bytes()))
-    fresh_process()
-    assert halve() == {"cpu": 1}
-    assert path.read_bytes() != damaged
-
-
-def test_an_unwritable_cache_costs_only_time(fresh_process):
-    cache.directory().write_text("a file where the folder should be stops even root")
-    assert halve() == {"cpu": 1}
-
-
-@pytest.mark.parametrize(("library", "name"), [("numba", "cpu"), ("triton", "triton")])
-def test_a_missing_library(library, name, fresh_process, monkeypatch):
+@pytest.mark.parametrize(("library", "name"), [("llvmlite", "cpu"), ("triton", "triton")])
+def test_a_missing_library(library, name, no_kernels_yet, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.setitem(choice._KERNEL_FOR_DEVICE, "cpu", name)
     with pytest.raises(optim.BackendError, match=f"{library} is not installed"):
@@ -71,9 +33,9 @@ def test_a_missing_library(library, name, fresh_process, monkeypatch):
     assert halve() == {"torch": 1}  # and no second warning
 
 
-def test_one_kernel_that_fails_to_build_leaves_the_others_on(fresh_process, monkeypatch):
-    compile_to_ir = intrinsics.compile_to_ir
-    monkeypatch.setattr(intrinsics, "compile_to_ir", lambda text: compile_to_ir(text.replace("sqrt(", "no_such(")))
+def test_one_kernel_that_fails_to_build_leaves_the_others_on(no_kernels_yet, monkeypatch):
+    address_of = jit.address_of
+    monkeypatch.setattr(jit, "address_of", lambda source: address_of(source.replace("fdiv", "no_such")))
     params = random_params()
     optimizer = optim.AdamW(params)
     with pytest.warns(UserWarning, match="no_such"):
@@ -171,9 +133,7 @@ def test_all_threads_flush_denormals_as_the_calling_one_does(two_threads):
 
 
 def test_importing_loads_no_compiler():
-    lazy = [
-        name for name in ("numba", "llvmlite", "triton", "transformers", "lightning") if importlib.util.find_spec(name)
-    ]
+    lazy = [name for name in ("llvmlite", "triton", "transformers", "lightning") if importlib.util.find_spec(name)]
     script = f"""
 import sys, torch
 before = set(sys.modules)

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from optim_hparams import Recipe, registry
-from optim_hparams.backends import choice, selfcheck
-from optim_hparams.backends.cpu import codegen
+from optim_hparams.backends import selfcheck
+from optim_hparams.backends.cpu import passes
 from optim_hparams.cli import doctor, main
 from tests.helpers import FIXTURES, ROOT
 
@@ -132,15 +132,11 @@ def test_doctor_checks_each_back_end_and_says_why_one_is_missing(command, monkey
     assert "GB/s" in rows["triton"] or ("unavailable" in rows["triton"] and "torch" in rows["triton"])
 
 
-@pytest.mark.parametrize(("old", "new"), [(" * ", " + "), ("sqrt(", "abs(")])
-def test_doctor_names_the_optimizer_whose_kernel_is_wrong(old, new, monkeypatch, tmp_path):
-    sound = codegen.source
-    monkeypatch.setenv("OPTIM_HPARAMS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(choice, "_faults", {})
+@pytest.mark.parametrize(("old", "new"), [("fmul", "fadd"), ("llvm.sqrt.v32", "llvm.fabs.v32")])
+def test_doctor_names_the_optimizer_whose_kernel_is_wrong(old, new, no_kernels_yet, monkeypatch):
+    sound = passes.source
     monkeypatch.setattr(doctor, "BUILT_IN", {"rmsprop": doctor.BUILT_IN["rmsprop"]})
-    monkeypatch.setattr(
-        codegen, "source", lambda walk: re.sub(rf"(v\w+ = \w*){re.escape(old)}", rf"\1{new}", sound(walk))
-    )
-    if new == "abs(":  # as if the check before first use had missed it
+    monkeypatch.setattr(passes, "source", lambda *args: sound(*args).replace(old, new))
+    if "fabs" in new:  # as if the check before first use had missed it
         monkeypatch.setattr(selfcheck, "check", lambda *_: None)
     assert re.match(r"WRONG rmsprop", " ".join(doctor._examine("cpu", "cpu")), re.IGNORECASE)

@@ -7,9 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from filelock import FileLock
 
-from optim_hparams.backends.cpu import cache
 from tests.distributed import features, layouts, resuming, spanning
 from tests.distributed.models import FSDP2_KNOWS_CPU
 
@@ -57,7 +55,6 @@ def run_rank(rank, size, folder):
     warnings.simplefilter("ignore")
     if not FSDP2_KNOWS_CPU:
         torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
-    cache._read_or_compile = FileLock(folder / "compiling")(cache._read_or_compile)  # one rank compiles for all
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout)
     for scenario in SCENARIOS[size]:

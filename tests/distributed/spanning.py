@@ -15,7 +15,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.nn.functional import mse_loss
 
 from optim_hparams import Clip, ConfigError, Recipe, optim
-from optim_hparams.step import replicas
+from optim_hparams.params import replicas
 from tests.distributed.models import fit, my_part, network, sharded, whole
 from tests.helpers import assert_identical, noise, param, snapshot
 

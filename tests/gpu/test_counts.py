@@ -6,7 +6,7 @@ import torch
 from benchmarks.workloads import gpt2_shapes
 from optim_hparams import optim
 from optim_hparams.optim import in_backward
-from optim_hparams.step import plan, stacks
+from optim_hparams.step import matrices, plan
 
 SHAPES = gpt2_shapes(64, 256)
 MATRICES = [shape for shape in SHAPES[2:] if len(shape) == 2]
@@ -54,7 +54,7 @@ def test_inside_backward_each_batch_of_gradients_takes_two(gpu, monkeypatch):
 
 def test_muons_passes_run_once_for_each_round(gpu, monkeypatch):
     def muon(room):
-        monkeypatch.setattr(stacks, "_ROUND_BYTES_ON_DEVICE", room)
+        monkeypatch.setattr(matrices, "_ROUND_BYTES_ON_DEVICE", room)
         return operations(gpu, optim.Muon, [(8, 8)] * 4 + [(4, 4)] * 4)
 
     # A round has five launches of its own. Five iterations of a square stack take three products each, and a copy.
@@ -63,8 +63,8 @@ def test_muons_passes_run_once_for_each_round(gpu, monkeypatch):
 
 
 def test_a_switch_that_flips_keeps_both_plans(gpu, monkeypatch):
-    gpu.runs_kernels, made, make = False, [], plan.Plan.__init__
-    monkeypatch.setattr(plan.Plan, "__init__", lambda *arguments: (made.append(1), make(*arguments))[1])
+    gpu.runs_kernels, made, make = False, [], plan.LaunchPlan._prepare
+    monkeypatch.setattr(plan.LaunchPlan, "_prepare", lambda *arguments: (made.append(1), make(*arguments))[1])
     weight = torch.zeros(3, device="cuda")
     weight.grad, optimizer = torch.ones_like(weight), optim.Adam([weight])
     for step in range(6):

@@ -168,8 +168,10 @@ def test_a_spike_is_skipped_on_the_device(gpu):
 
 
 def test_a_planted_wait_is_seen(gpu, monkeypatch):
-    run, decide = Run(RECIPES["adamw"], "cuda").train([0]), plan.Plan.decide
-    monkeypatch.setattr(plan.Plan, "decide", lambda self, policy: (decide(self, policy), self.home.tensor[0, 0].item()))
+    run, decide = Run(RECIPES["adamw"], "cuda").train([0]), plan.LaunchPlan.decide
+    monkeypatch.setattr(
+        plan.LaunchPlan, "decide", lambda self, policy: (decide(self, policy), self.ledger.tensor[0, 0].item())
+    )
     assert steady_step(gpu, run).waits == ["_local_scalar_dense"]
 
 

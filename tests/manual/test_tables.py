@@ -13,10 +13,12 @@ from optim_hparams.hparams import ParamGroupsHparams, SchedulerHparams, other_li
 from optim_hparams.hparams.base import default_of
 from optim_hparams.hparams.groups import RuleHparams
 from optim_hparams.optim.clip import CLIP_TYPES
-from optim_hparams.optim.options import ADD_ONS, CHOICES
+from optim_hparams.optim.options import OPTIONS, defaults_of
 from tests.helpers import FUSED, ROOT
 from tests.manual.pages import PAGES, items, sections, table, text_of
 from tests.test_layout import MAY_IMPORT, PACKAGE
+
+ADD_ONS, CHOICES = defaults_of("add-on"), {name: option.choices for name, option in OPTIONS.items()}
 
 
 def names(cls):

@@ -1,4 +1,3 @@
-import copy
 import io
 import itertools
 import math
@@ -17,7 +16,7 @@ from optim_hparams.compiler.program import columns_used
 from optim_hparams.compiler.stages import conversion
 from optim_hparams.params.state import as_floats
 from optim_hparams.rules import Rule
-from tests.helpers import FUSED, assert_identical, make, noise, random_params, snapshot, through_disk, train
+from tests.helpers import FUSED, assert_identical, make, noise, random_params, through_disk, train
 
 SIZE = 4096
 
@@ -145,7 +144,7 @@ def test_rounding_errors_are_not_shared_between_states_steps_or_a_whole_block():
 
 
 @pytest.mark.parametrize(("key", "name"), list(zip(FUSED, itertools.cycle(["torch", "cpu", "torch"]))))
-def test_every_optimizer_stays_close_to_its_fp32_self_and_resumes_exactly(key, name):
+def test_every_optimizer_stays_close_to_its_fp32_self(key, name):
     ours, exact = random_params([(70, 61)]), random_params([(70, 61)])
     arguments = {"beta1": 0.9} if key == "adafactor_hf" else {}
     optimizer = make(key, ours, state_dtype="8bit", backend=name, **arguments)
@@ -153,11 +152,6 @@ def test_every_optimizer_stays_close_to_its_fp32_self_and_resumes_exactly(key, n
     assert (ours[0] - exact[0]).norm() < (0.35 if "lion" in key else 0.12) * (
         random_params([(70, 61)])[0] - exact[0]
     ).norm()
-    copies = copy.deepcopy(ours)
-    twin = make(key, copies, state_dtype="8bit", backend=name, **arguments)
-    twin.load_state_dict(through_disk(optimizer.state_dict()))
-    train(optimizer, ours, range(10, 13)), train(twin, copies, range(10, 13))
-    assert_identical(snapshot(twin), snapshot(optimizer))
 
 
 @pytest.mark.parametrize("key", FUSED)

@@ -15,7 +15,6 @@ from tests.helpers import (
     noise,
     pairwise,
     random_params,
-    set_grads,
     through_disk,
     train,
 )
@@ -164,16 +163,9 @@ def test_flags_and_rules_reach_the_add_ons_of_a_users_optimizer(scratch_registry
     assert [(group["cautious"], group["ema_decay"]) for group in groups] == [(True, 0.9), (False, 0.9)]
 
 
-def test_a_users_own_setting_under_an_add_ons_name_keeps_its_meaning():
-    class Own(Released):
-        def __init__(self, params, lr=0.01, ema_decay=0.5, **options):
-            optim.FusedOptimizer.__init__(self, params, {"lr": lr, "ema_decay": ema_decay}, **options)
-
-    params = random_params()
-    optimizer = Own(params, ema_decay=7)
-    set_grads(params, 0)
-    optimizer.step()
-    assert list(optimizer.state[params[0]]) == ["step", "square"]
+def test_a_users_own_setting_under_an_options_name_is_refused():
+    with pytest.raises(TypeError, match="'ema_decay' is an option of every fused optimizer"):
+        optim.FusedOptimizer.__init__(Released.__new__(Released), random_params(), {"lr": 0.1, "ema_decay": 0.5})
 
 
 def test_averaging_only_some_groups_is_pointed_out():

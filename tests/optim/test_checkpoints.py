@@ -8,60 +8,15 @@ import torch_optimizer
 from optim_hparams import Clip, Recipe, optim, registry
 from tests.helpers import (
     FIXTURES,
-    FUSED,
-    ON_ANY_SHAPE,
     assert_identical,
     make,
     mlp,
-    pairwise,
     random_params,
     snapshot,
     through_disk,
     train,
 )
-
-
-def full_recipe(key, rounding="nearest", **kernel):
-    momentum = {"momentum": 0.9} if hasattr(registry[key], "momentum") else {}
-    return Recipe(
-        {key: {"lr": 0.01, "weight_decay": 1e-4, **momentum}},
-        param_groups={"no_decay": "all", "last_layer_lr_mult": 2},
-        clip={"threshold": 2, "scheduler": {"linear_decay": {"alpha_f": 0.1}}},
-        scheduler={"cosine_decay": {"t_warmup": 2}},
-        max_duration=8,
-        kernel={"rounding": rounding, **kernel},
-    )
-
-
-def assert_resumes_exactly(recipe, dtype, order):
-    model = mlp().to(dtype)
-    optimizer, scheduler = recipe.build(model)
-    train(optimizer, model.parameters(), 4, scheduler)
-    saved = through_disk([part.state_dict() for part in (model, optimizer, scheduler)])
-    train(optimizer, model.parameters(), range(4, 8), scheduler)
-
-    resumed = mlp().to(dtype)
-    parts = [resumed, *recipe.build(resumed)]
-    for index in (0, *order):
-        parts[index].load_state_dict(saved[index])
-    train(parts[1], resumed.parameters(), range(4, 8), parts[2])
-    assert_identical(resumed.state_dict(), model.state_dict())
-
-
-@pytest.mark.parametrize("order", [(1, 2), (2, 1)])
-@pytest.mark.parametrize(
-    ("key", "rounding", "name"), pairwise(ON_ANY_SHAPE, ["nearest", "stochastic", "kahan"], ["auto", "torch", "torch"])
-)
-def test_stop_and_resume_is_bit_identical(key, rounding, name, order):
-    chosen = {"backend": name} if key in FUSED else {}
-    recipe = full_recipe(key, rounding, state_dtype="bf16" if rounding == "stochastic" else "auto", **chosen)
-    assert_resumes_exactly(recipe, torch.float32 if rounding == "nearest" else torch.bfloat16, order)
-
-
-@pytest.mark.parametrize("order", [(1, 2), (2, 1)])
-@pytest.mark.parametrize("key", ["yogi", "adagrad", "nadam", "novograd", "madgrad"])
-def test_other_libraries_optimizers_resume_too(key, order):
-    assert_resumes_exactly(full_recipe(key), torch.float32, order)
+from tests.optim.test_resuming import full_recipe
 
 
 def test_a_checkpoint_moves_between_back_ends_and_does_not_choose_one(kernel):
@@ -324,3 +279,12 @@ def test_what_a_release_saved_still_opens_and_continues(path):
             weight.grad = grad
         optimizer.step(), scheduler.step()
     torch.testing.assert_close(model.state_dict(), saved["final"])
+
+
+def test_the_seed_of_the_rounding_is_restored_whoevers_hyperparameters_win():
+    whole, resumed = (random_params([(500,)], torch.bfloat16) for _ in range(2))
+    first, second = optim.SGD([{"params": whole, "rounding_seed": 7}]), optim.SGD(resumed)
+    train(first, whole, 2)
+    resumed[0].data.copy_(whole[0])
+    second.load_state_dict(first.state_dict(), hparams="config")
+    assert_identical(train(second, resumed, range(2, 4)), train(first, whole, range(2, 4)))

@@ -161,3 +161,14 @@ def test_the_threshold_can_be_reassigned_and_globs_exclude_by_name():
 def test_bad_clipping_is_refused(clip, message):
     with pytest.raises(ConfigError, match=message):
         optim.SGD([("head", param([0.0]))], clip=clip())
+
+
+def test_a_switch_of_the_kind_of_clipping_takes_effect_in_a_steady_run(backend):
+    params = [param([0.0], 3.0), param([0.0], 3.0)]
+    optimizer = optim.SGD(params, lr=1, backend=backend)
+    for kind, size in ("norm", 0.5**0.5), ("per_param", 1), ("norm", 0.5**0.5), ("value", 1), ("norm", 0.5**0.5):
+        optimizer.clip = Clip(kind, 1.0)
+        for _ in range(3):
+            before = params[0].item()
+            optimizer.step()
+            assert before - params[0].item() == pytest.approx(size, rel=1e-5)

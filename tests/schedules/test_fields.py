@@ -11,9 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optim_hparams import ConfigError, Recipe, SchedulerHparams, register_scheduler, scheduler_registry
-from optim_hparams.backends.cpu import cache
+from optim_hparams.backends.cpu import jit
 from optim_hparams.cli.schema import recipe_schema
-from optim_hparams.step.binding import Binding
 from tests.helpers import ROOT, mlp, random_params, train
 from tests.schedules.runs import RULES, Run
 
@@ -128,11 +127,10 @@ def test_the_error_names_the_files_line(optimizer, write):
 
 
 @pytest.mark.parametrize("name", ["gpt_pretraining", "self_supervised_vision"])
-def test_changing_values_neither_compile_nor_bind_again(name, monkeypatch):
+def test_changing_values_neither_compile_nor_bind_again(name, bound, no_kernels_yet, monkeypatch):
     optimizer, scheduler = Recipe.load(ROOT / "yamls" / f"{name}.yaml").build(model := mlp(), 50, 5)
-    sources, bound, kernel, bind = set(), [], cache.kernel, Binding.bind
-    monkeypatch.setattr(cache, "kernel", lambda source: sources.add(source) or kernel(source))
-    monkeypatch.setattr(Binding, "bind", lambda self, stale, *rest: bound.extend(stale) or bind(self, stale, *rest))
+    sources, address_of = set(), jit.address_of
+    monkeypatch.setattr(jit, "address_of", lambda source: sources.add(source) or address_of(source))
     train(optimizer, model.parameters(), 1, scheduler)
     first = set(sources)
     train(optimizer, model.parameters(), 52, scheduler)  # lr leaves 0, and the decay comes to it

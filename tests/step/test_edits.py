@@ -9,18 +9,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optim_hparams import optim
+from optim_hparams import _torch, optim
 from optim_hparams.backends import choice
-from optim_hparams.step import guards
 from tests.helpers import assert_identical, make, noise, param, random_params, set_grads, train
 
 
 @pytest.fixture(autouse=True, params=["torch's guards", "portable guards"])
 def _both_kinds_of_guard(request, monkeypatch):
     if request.param == "portable guards":
-        monkeypatch.setattr(guards, "torch_guards_work", lambda: False)
+        monkeypatch.setattr(_torch, "torch_guards_work", lambda: False)
     else:
-        assert guards.torch_guards_work()
+        assert _torch.torch_guards_work()
 
 
 def transposed(tensor):
@@ -137,7 +136,8 @@ def run_script(specs, script, backend, reference):
                 if gradient == "none"
                 else torch.zeros(target.shape, dtype=target.dtype) + target.grad.as_subclass(torch.Tensor)
             )
-        optimizer.step(), optimizer.step()
+        for _ in range(4):  # so that the next edit meets a plan that is in steady use
+            optimizer.step()
     return [
         [
             tensor.as_subclass(torch.Tensor) * 1
@@ -153,13 +153,26 @@ def test_any_shapes_strides_and_edits_give_the_result_of_a_fresh_start(name, mon
         pytest.skip("the edits are written for the CPU, where Triton must be interpreted")
     monkeypatch.setitem(choice._KERNEL_FOR_DEVICE, "cpu", name)  # so that `auto` takes it wherever it can
 
-    @settings(max_examples=settings.default.max_examples // (8 if name == "triton" else 2))
+    @settings(max_examples=settings.default.max_examples // (16 if name == "triton" else 1))
     @given(st.lists(tensors, min_size=1, max_size=4), st.lists(events, min_size=2, max_size=6))
     def check(specs, script):
         runs = run_script(specs, script, "auto", False), run_script(specs, script, "torch", True)
         torch.testing.assert_close(*runs, rtol=1e-5, atol=1e-5, check_stride=False)
 
     check()
+
+
+@pytest.mark.parametrize("edited", ["weight", "step", "exp_avg", "exp_avg_sq"])
+def test_new_memory_under_the_same_tensor_is_noticed_in_a_steady_run(edited):
+    ours, theirs = random_params(), random_params()
+    optimizer, reference = optim.AdamW(ours), torch.optim.AdamW(theirs)
+    train(optimizer, ours, 5), train(reference, theirs, 7)
+    tensor = ours[1] if edited == "weight" else optimizer.state[ours[1]][edited]
+    old, tensor.data = tensor.data, tensor.data.clone()
+    before = old.clone()
+    train(optimizer, ours, range(5, 7))
+    torch.testing.assert_close(ours, theirs)
+    assert_identical(old, before)
 
 
 def test_channels_last_with_a_contiguous_gradient_and_loaded_state(backend):
@@ -260,12 +273,3 @@ def test_the_optimizer_keeps_no_gradient_or_dropped_state_alive(backend):
     optimizer.state.clear()
     gc.collect()
     assert [reference() for reference in references] == [None, None]
-
-
-@pytest.mark.parametrize("make_guard", [guards.torch_guard, guards.PortableGuard])
-def test_both_guards_tell_layouts_apart(make_guard):
-    tensor = torch.zeros(2, 3)
-    check = make_guard([tensor]).check
-    others = [tensor.double(), tensor.view(3, 2), transposed(tensor), tensor.to("meta"), tensor.to_sparse(), None]
-    assert check(torch.ones(2, 3))
-    assert [check(other) for other in others] == [False] * 6

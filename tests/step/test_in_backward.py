@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 from optim_hparams import ConfigError, Recipe, optim
 from optim_hparams.optim import in_backward
-from optim_hparams.step.binding import Binding
 from tests.helpers import FUSED, assert_identical, mlp, noise, param, snapshot
 
 
@@ -134,10 +133,9 @@ def test_gradients_that_had_not_stepped_are_back_after_an_error(monkeypatch):
     assert model[4].bias.grad.tolist() == [2, 2, 2]
 
 
-def test_the_gradients_that_wait_are_a_small_share_of_the_model(monkeypatch):
+def test_the_gradients_that_wait_are_a_small_share_of_the_model(bound):
     layers = [nn.Linear(8, 8, bias=False) for _ in range(240)]
-    model, grads, waiting, bound, bind = nn.Sequential(*layers), [], [], [], Binding.bind
-    monkeypatch.setattr(Binding, "bind", lambda self, stale, *rest: (bound.extend(stale), bind(self, stale, *rest))[1])
+    model, grads, waiting = nn.Sequential(*layers), [], []
     for layer in layers:
         layer.weight.register_hook(lambda grad: waiting.append(sum(own() is not None for own in grads)))
         layer.weight.register_post_accumulate_grad_hook(lambda weight: grads.append(weakref.ref(weight.grad)))

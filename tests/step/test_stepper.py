@@ -2,7 +2,9 @@
 
 import copy
 import faulthandler
+import gc
 import signal
+import sys
 import threading
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 
 from optim_hparams import Clip, Recipe, optim
 from optim_hparams.backends.cpu import threads
-from optim_hparams.step.binding import Binding
+from optim_hparams.step.plan import LaunchPlan
 from tests.helpers import assert_identical, mlp, param, random_params, run_python, set_grads, snapshot, train
 
 
@@ -66,9 +68,7 @@ def test_faulthandler_survives_a_step():
 
 
 @pytest.mark.parametrize(("switch", "bindings"), [("maximize", 1), ("cautious_decay", 1), ("amsgrad", 2)])
-def test_a_switch_that_flips_binds_again_only_for_new_state(switch, bindings, backend, monkeypatch):
-    bound, bind = [], Binding.bind
-    monkeypatch.setattr(Binding, "bind", lambda self, stale, *rest: (bound.extend(stale), bind(self, stale, *rest))[1])
+def test_a_switch_that_flips_binds_again_only_for_new_state(switch, bindings, backend, bound):
     runs = []
     for binds_anew in (True, False):
         params, bound[:] = random_params(), []
@@ -82,9 +82,7 @@ def test_a_switch_that_flips_binds_again_only_for_new_state(switch, bindings, ba
     assert sorted(bound) == [0] * bindings + [1, 2]
 
 
-def test_a_changing_set_of_gradients_binds_each_parameter_once(backend, monkeypatch):
-    bound, bind = [], Binding.bind
-    monkeypatch.setattr(Binding, "bind", lambda self, stale, *rest: (bound.extend(stale), bind(self, stale, *rest))[1])
+def test_a_changing_set_of_gradients_binds_each_parameter_once(backend, bound):
     ours, theirs = random_params([(3,)] * 6), random_params([(3,)] * 6)
     optimizer, reference = optim.AdamW(ours, backend=backend), torch.optim.AdamW(theirs)
     for step, present in enumerate(torch.rand(12, 6) < 0.6):
@@ -95,6 +93,34 @@ def test_a_changing_set_of_gradients_binds_each_parameter_once(backend, monkeypa
             own.step()
     torch.testing.assert_close(ours, theirs)
     assert sorted(bound) == list(range(6))
+
+
+def test_plans_for_ever_new_sets_of_gradients_do_not_pile_up():
+    def plans():
+        return sum(type(each) is LaunchPlan for each in gc.get_objects())
+
+    params = random_params([(1,)] * 6)
+    train(optimizer := optim.SGD(params), params, 1)
+    gc.collect()
+    before = plans()
+    for present in range(1, 2**6):
+        for position, weight in enumerate(params):
+            weight.grad = torch.ones(1) if present >> position & 1 else None
+        optimizer.step()
+    assert 0 < plans() - before <= 4
+
+
+def test_a_steady_step_makes_no_plan_and_few_calls(monkeypatch):
+    params = random_params()
+    train(optimizer := optim.AdamW(params, clip=1.0), params, 3)
+    monkeypatch.setattr(LaunchPlan, "__init__", None)
+    optimizer.param_groups[0]["lr"], optimizer.clip, calls = 0.5, 2.0, []
+    sys.setprofile(lambda frame, event, _: calls.append(event))
+    try:
+        optimizer.step()
+    finally:
+        sys.setprofile(None)
+    assert calls.count("call") <= 150
 
 
 @pytest.mark.parametrize("clip", [None, 1.0, Clip("value", 0.5), Clip("adaptive", 0.1)])

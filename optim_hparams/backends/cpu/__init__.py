@@ -37,7 +37,7 @@ class CpuBackend(KernelBackend):
         useful_threads = max(1, min(chunks, int(batch.sizes(Per.ELEMENT).sum()) // _ELEMENTS_PER_THREAD))
         arrays = table, ledger.numbers, np.empty((len(kernel_pass.sums), chunks))
         modes, get_modes = (ctypes.c_int64 * 16)(), _C_LIBRARY.fegetenv
-        functions = (ctypes.cast(each, ctypes.c_void_p).value for each in (get_modes, _C_LIBRARY.fesetenv))
+        functions = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (get_modes, _C_LIBRARY.fesetenv))
         addresses = *(array.ctypes.data for array in arrays), *functions, ctypes.addressof(modes)
         request = _as_words(Request(0, 0, chunks, len(table) - 1, *addresses), arrays)
 
@@ -50,7 +50,7 @@ class CpuBackend(KernelBackend):
 
     def prepare_tally(self, tally: Tally, rows: np.ndarray, ledger: Ledger) -> Launch:
         arrays = numbers, rows = ledger.numbers, rows.astype(np.int64)
-        request = TallyRequest(numbers.ctypes.data, *numbers.shape, rows.ctypes.data, len(rows))
+        request = TallyRequest(numbers.ctypes.data, len(numbers), numbers.shape[1], rows.ctypes.data, len(rows))
         return _TallyLaunch(self._compiled(tally), _as_words(request, arrays))
 
 
@@ -63,7 +63,8 @@ class _TallyLaunch(Launch):
 
 
 def _compile(kernel: Pass | Tally) -> threads.Kernel:
-    return threads.Kernel(jit.address_of(passes.source(kernel) if isinstance(kernel, Pass) else tallies.source(kernel)))
+    source = passes.source(kernel, jit.register_lanes()) if isinstance(kernel, Pass) else tallies.source(kernel)
+    return threads.Kernel(jit.address_of(source))
 
 
 def _as_words(request: tuple[int, ...], arrays: object) -> ctypes.Array[ctypes.c_int64]:

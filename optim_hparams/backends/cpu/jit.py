@@ -21,6 +21,11 @@ def _host() -> tuple[str, str]:
     return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
 
 
+def register_lanes() -> int:
+    """How many floats a vector register holds. Where that is four, two registers serve as one."""
+    return 16 if "+avx512f" in _host()[1] else 8
+
+
 def converts_float16() -> bool:
     """Whether the processor has the instructions; without them LLVM calls a library that may not be loaded."""
     return "+f16c" in _host()[1] or platform.machine().lower() in ("arm64", "aarch64")

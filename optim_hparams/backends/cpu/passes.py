@@ -1,6 +1,6 @@
 """A pass as LLVM code. Any number of threads may enter it with one request; each takes chunks until none is left.
 
-A run of elements goes in strips of `LANES`, and its tail one by one. A masked tail would compile far more slowly on
+A run of elements goes in strips of several lanes, and its tail one by one. A masked tail would compile far more slowly on
 processors that cannot mask 8 or 16 bits.
 """
 
@@ -20,7 +20,7 @@ from ..addresses import ADDRESSES, COLUMNS, FIRST_CHUNK, MATRICES, NUMBERS, ROWS
 from .builder import F64, I8, I32, I64, IN_MEMORY, POINTER, Builder, Total, Value
 from .request import TILE_COLUMNS, Request
 
-LANES = 32
+_MOST_LANES = 32
 
 # The processor's own prefetcher stops at each page. Asking for lines ahead, a strip at a time, does not.
 _AHEAD = 512  # elements
@@ -38,12 +38,16 @@ class _Strip(NamedTuple):
     values: dict[int, Value]
 
 
-def source(kernel_pass: Pass) -> str:
-    return _PassWriter(kernel_pass).write()
+def source(kernel_pass: Pass, register_lanes: int) -> str:
+    """`register_lanes` is how many floats one of the processor's vector registers holds."""
+    return _PassWriter(kernel_pass, register_lanes).write()
 
 
 class _PassWriter:
-    def __init__(self, kernel_pass: Pass) -> None:
+    def __init__(self, kernel_pass: Pass, register_lanes: int) -> None:
+        # Rounding to few bits needs so many registers that a wide strip would spill. Sums keep one order everywhere.
+        self._is_bound_by_memory = all(operand.dtype.itemsize >= 4 for operand in kernel_pass.operands)
+        self._lanes = _MOST_LANES if self._is_bound_by_memory or kernel_pass.sums else register_lanes
         self._pass, self._b = kernel_pass, Builder(kernel_pass.real)
         self._chunks, self._width = self._b.word(self._b.request, _AT.chunks), table_width(kernel_pass)
         self._table, self._ledger, self._chunk_sums = (
@@ -110,7 +114,9 @@ class _PassWriter:
         """One thread adds each tensor's chunks in order, so that the number of threads changes no bit."""
         b = self._b
         before = b.atomic_rmw("add", b.address(b.request, _AT.finished_chunks), finished, "acq_rel")
-        is_last = b.and_(b.icmp_signed("<", before, self._chunks), b.icmp_signed("==", b.add(before, finished), self._chunks))
+        is_last = b.and_(
+            b.icmp_signed("<", before, self._chunks), b.icmp_signed("==", b.add(before, finished), self._chunks)
+        )
         with b.if_then(is_last), b.each(I64(0), b.word(b.request, _AT.tensors)) as tensor:
             entry = b.address(self._table, b.mul(tensor, I64(self._width)))
             for number, summed in enumerate(self._pass.sums):
@@ -126,7 +132,7 @@ class _PassWriter:
 
     def _elements(self, chunk: Value, start: Value, stop: Value) -> None:
         b = self._b
-        totals = [Total(b, "add", F64, LANES) for _ in self._pass.sums]
+        totals = [Total(b, "add", F64, self._lanes) for _ in self._pass.sums]
 
         def update(strip: _Strip) -> None:
             terms = [b.converted(self._value(summed.instruction, strip), F64) for summed in self._pass.sums]
@@ -145,7 +151,7 @@ class _PassWriter:
     def _encode_block(self, first: Value, last: Value, update: Callable[[_Strip], None]) -> None:
         """A first loop finds the block's maxima. The second stores, so that slow roots overlap with the encoding."""
         b, instructions = self._b, self._pass.instructions
-        maxima = {number: Total(b, "int_max", I32, LANES) for number in self._instructions("block_max")}
+        maxima = {number: Total(b, "int_max", I32, self._lanes) for number in self._instructions("block_max")}
         held = {instructions[number].args[0]: b.on_stack(b.real, BLOCK) for number in self._instructions("hold")}
 
         def place(number: int, strip: _Strip) -> Value:
@@ -189,7 +195,7 @@ class _PassWriter:
 
             with b.each(*(b.add(b.mul(matrix, rows), end) for end in (top, bottom))) as row:
                 self._row, self._to_column = row, b.mul(b.sub(matrix, row), columns)
-                totals = {summed: Total(b, "add", b.real, LANES) for summed in of_rows}
+                totals = {summed: Total(b, "add", b.real, self._lanes) for summed in of_rows}
                 row_start = b.mul(row, columns)
 
                 def add_up(strip: _Strip) -> None:
@@ -216,6 +222,7 @@ class _PassWriter:
             for number in self._instructions("load"):
                 if self._pass.operands[operand := self._pass.instructions[number].detail].per_block:
                     self._known[number] = self._b.read(self._address(operand, first), torch.int16, 1)
+                self._prefetch(operand, first, BLOCK)
             yield first, last
 
     def _row_by_row(self, start: Value, stop: Value, body: Callable[[_Strip], None]) -> None:
@@ -230,8 +237,8 @@ class _PassWriter:
 
     def _strips(self, start: Value, stop: Value, body: Callable[[_Strip], None]) -> None:
         b = self._b
-        tail = b.sub(stop, b.urem(b.sub(stop, start), I64(LANES)))
-        for first, last, lanes in (start, tail, LANES), (tail, stop, 1):
+        tail = b.sub(stop, b.urem(b.sub(stop, start), I64(self._lanes)))
+        for first, last, lanes in (start, tail, self._lanes), (tail, stop, 1):
             with b.each(first, last, lanes) as index:
                 body(_Strip(index, lanes, dict(self._known)))
 
@@ -253,7 +260,7 @@ class _PassWriter:
             if op == "load":
                 strip.values[number] = self._load(detail, strip)
             elif op == "seeded_index":
-                offsets = ir.VectorType(I32, LANES)(list(range(LANES))) if strip.lanes > 1 else I32(0)
+                offsets = ir.VectorType(I32, self._lanes)(list(range(self._lanes))) if strip.lanes > 1 else I32(0)
                 index = b.compute("int_add", [b.add(b.trunc(strip.index, I32), args[0]), offsets])
                 strip.values[number] = b.compute("int_mul", [index, args[1]])
             else:
@@ -262,16 +269,25 @@ class _PassWriter:
 
     def _load(self, number: int, strip: _Strip) -> Value:
         b, operand, address = self._b, self._pass.operands[number], self._address(number, strip.index)
-        if strip.lanes > 1 and operand.per == Per.ELEMENT:
-            is_at_full_speed = self._pass.stores and all(each.dtype.itemsize >= 4 for each in self._pass.operands)
-            ahead = (_AHEAD_AT_FULL_SPEED if is_at_full_speed else _AHEAD) * operand.dtype.itemsize
-            for offset in range(ahead, ahead + LANES * operand.dtype.itemsize, _CACHE_LINE):  # it never faults
-                b.call_named("llvm.prefetch.p0", [b.address(address, offset, I8), I32(0), I32(3), I32(1)], ir.VoidType())
+        if strip.lanes > 1 and not self._pass.has_blocks:
+            self._prefetch(number, strip.index, strip.lanes)
         return b.read(address, operand.dtype, 1 if operand.per == Per.ROW else strip.lanes)
+
+    def _prefetch(self, number: int, index: Value, count: int) -> None:
+        """Ask for the elements that lie some way ahead of these. It never faults."""
+        b, operand = self._b, self._pass.operands[number]
+        if operand.per == Per.ELEMENT and not operand.per_block:
+            is_at_full_speed = self._pass.stores and self._is_bound_by_memory
+            ahead = (_AHEAD_AT_FULL_SPEED if is_at_full_speed else _AHEAD) * operand.dtype.itemsize
+            for offset in range(ahead, ahead + count * operand.dtype.itemsize, _CACHE_LINE):
+                line = b.address(self._address(number, index), offset, I8)
+                b.call_named("llvm.prefetch.p0", [line, I32(0), I32(3), I32(1)], ir.VoidType())
 
     def _store(self, strip: _Strip, per_block: bool) -> None:
         """Every value comes first, since it may read what another store replaces."""
         operands = self._pass.operands
-        stores = [(number, value) for number, value in self._pass.stores.items() if operands[number].per_block == per_block]
+        stores = [
+            (number, value) for number, value in self._pass.stores.items() if operands[number].per_block == per_block
+        ]
         for number, value in [(number, self._value(value, strip)) for number, value in stores]:
             self._b.write(value, self._address(number, strip.index), operands[number].dtype, strip.lanes)

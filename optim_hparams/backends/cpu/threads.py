@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
+from ..._torch import LIBRARY_PATH
 
 Kernel: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # calls through it release the GIL
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
@@ -19,7 +19,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 def _openmp_parallel() -> Any:
     """Sharing torch's team avoids a second set of threads that spin while the first one works."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel  # found through torch's own dependencies
+        parallel = ctypes.CDLL(LIBRARY_PATH).GOMP_parallel  # found through torch's own dependencies
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [Kernel, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

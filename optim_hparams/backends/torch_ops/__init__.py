@@ -26,32 +26,34 @@ from .sums import Accumulator
 class TorchBackend(Backend):
     name = "torch"
 
-    def prepare_pass(self, walk: Pass, batch: Batch, ledger: Ledger) -> Launch:
-        return _TorchLaunch(walk, batch, ledger.numbers)
+    def prepare_pass(self, kernel_pass: Pass, batch: Batch, ledger: Ledger) -> Launch:
+        return _TorchLaunch(kernel_pass, batch, ledger.numbers)
 
 
 class _TorchLaunch(Launch):
-    def __init__(self, walk: Pass, batch: Batch, numbers: np.ndarray) -> None:
-        self._walk, self._batch, self._numbers = walk, batch, numbers
-        self._model = _model_operand(walk)
+    def __init__(self, kernel_pass: Pass, batch: Batch, numbers: np.ndarray) -> None:
+        self._pass, self._batch, self._numbers = kernel_pass, batch, numbers
+        self._model = _model_operand(kernel_pass)
         self._sizes = batch.sizes(Per.ELEMENT).tolist()
         # Tensors go together if they agree in these columns.
-        self._is_read = np.isin(np.arange(columns_used(walk)), [own for own in walk.reads_numbers if own != SEED])
+        self._is_read = np.isin(
+            np.arange(columns_used(kernel_pass)), [own for own in kernel_pass.reads_numbers if own != SEED]
+        )
 
     def run(self, tensors: Tensors) -> None:
-        walk, batch, numbers = self._walk, self._batch, self._numbers[self._batch.slots]
+        kernel_pass, batch, numbers = self._pass, self._batch, self._numbers[self._batch.ledger_rows]
         columns = self._columns(tensors)
-        accumulator = Accumulator(walk, tensors, columns[self._model])
-        seeds = numbers[:, SEED].astype(np.int64).tolist() if SEED in walk.reads_numbers else []
+        accumulator = Accumulator(kernel_pass, tensors, columns[self._model])
+        seeds = numbers[:, SEED].astype(np.int64).tolist() if SEED in kernel_pass.reads_numbers else []
         rows = np.where(self._is_read, numbers[:, : len(self._is_read)], 0.0).tolist()
         alike: dict[tuple[float, ...], list[int]] = defaultdict(list)
         for index, (row, proceeds) in enumerate(zip(rows, numbers[:, PROCEED].tolist())):
-            if proceeds or not walk.stores:
+            if proceeds or not kernel_pass.stores:
                 alike[tuple(row)].append(index)
 
         limit = piece_limit(batch.device)
         for key, indices in alike.items():
-            script = script_for(walk, key)
+            script = script_for(kernel_pass, key)
             for members in bundles_of(indices, self._sizes, 0 if batch.one_at_a_time else limit):
                 own_columns = [[column[index] for index in members] for column in columns]
                 own_seeds = [seeds[index] for index in members] if seeds else []
@@ -59,27 +61,27 @@ class _TorchLaunch(Launch):
                 for piece in cut(bundle, script, limit):
                     accumulator.add(members, piece.sum_targets, execute_on(batch.device, script, piece))
         for column, sums in accumulator.wait_for_totals().items():
-            self._numbers[batch.slots, column] = sums
+            self._numbers[batch.ledger_rows, column] = sums
 
     def _columns(self, tensors: Tensors) -> list[Sequence[Tensor]]:
         """Each operand's tensors, in the shapes of the pass's elements."""
-        walk = self._walk
-        columns = [tensors[operand.name] for operand in walk.operands]
-        for n, operand in enumerate(walk.operands):
-            if operand.per == Per.ELEMENT and walk.over != Per.ELEMENT:
+        kernel_pass = self._pass
+        columns = [tensors[operand.name] for operand in kernel_pass.operands]
+        for n, operand in enumerate(kernel_pass.operands):
+            if operand.per == Per.ELEMENT and kernel_pass.over != Per.ELEMENT:
                 columns[n] = [own.view(shape) for own, shape in zip(columns[n], self._batch.shapes[:, 1:].tolist())]
-        for n, operand in enumerate(walk.operands):
+        for n, operand in enumerate(kernel_pass.operands):
             if operand.per != Per.ELEMENT:
                 columns[n] = [_spread(*pair, operand.per) for pair in zip(columns[n], columns[self._model])]
         return columns
 
 
-def _model_operand(walk: Pass) -> int:
+def _model_operand(kernel_pass: Pass) -> int:
     """The operand that gives each parameter's shape, and the order in which its elements are numbered."""
-    whole = [n for n, own in enumerate(walk.operands) if own.per == Per.ELEMENT and not own.per_block]
+    whole = [n for n, own in enumerate(kernel_pass.operands) if own.per == Per.ELEMENT and not own.per_block]
     # The blocks of 8-bit codes follow their own order in memory, which a matrix call's tensors need not share.
-    codes = [n for n in whole if walk.operands[n].dtype == torch.uint8]
-    return next(n for n in (*codes, *walk.stores, *whole) if n in whole)
+    codes = [n for n in whole if kernel_pass.operands[n].dtype == torch.uint8]
+    return next(n for n in (*codes, *kernel_pass.stores, *whole) if n in whole)
 
 
 def _spread(small: Tensor, model: Tensor, per: Per) -> Tensor:

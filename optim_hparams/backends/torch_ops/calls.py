@@ -32,37 +32,37 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Script:
-    walk: Pass
+    kernel_pass: Pass
     calls: tuple[Call, ...]
     stores: dict[int, int]
     summed: list[int]
     ignores_zero_gradient: bool  # the update is `param + weight * grad` and nothing else
 
 
-def script_for(walk: Pass, numbers: Sequence[float]) -> Script:
+def script_for(kernel_pass: Pass, numbers: Sequence[float]) -> Script:
     """The calls for tensors with this row of numbers."""
-    return _script(walk, tuple(number == 1 for number in numbers))
+    return _script(kernel_pass, tuple(number == 1 for number in numbers))
 
 
 @functools.cache
-def _script(walk: Pass, is_one: tuple[bool, ...]) -> Script:
-    code, renamed = _simplify(walk, is_one)
-    stores = {operand: renamed[number] for operand, number in walk.stores.items()}
+def _script(kernel_pass: Pass, is_one: tuple[bool, ...]) -> Script:
+    code, renamed = _simplify(kernel_pass, is_one)
+    stores = {operand: renamed[number] for operand, number in kernel_pass.stores.items()}
     for operand, number in stores.items():
         if code[number].op.startswith("round_"):  # the copy into a 16-bit tensor rounds to nearest by itself
             stores[operand] = code[number].args[0]
-    summed = [renamed[each.instruction] for each in walk.sums]
+    summed = [renamed[each.instruction] for each in kernel_pass.sums]
     outputs = [*stores.values(), *summed]
     code = _live(_fuse(_live(code, outputs), outputs), outputs)
 
     arithmetic = [call for call in code.values() if call.op not in ("load", *HOST_VALUES)]
     is_plain_descent = len(outputs) == 1 and [call.op for call in arithmetic] == ["add_scaled"]
     first = code[arithmetic[0].args[0]] if is_plain_descent else None
-    is_plain_descent = first is not None and first.op == "load" and walk.operands[first.detail].name == PARAM
-    return Script(walk, _schedule(walk, code, outputs), stores, summed, is_plain_descent)
+    is_plain_descent = first is not None and first.op == "load" and kernel_pass.operands[first.detail].name == PARAM
+    return Script(kernel_pass, _schedule(kernel_pass, code, outputs), stores, summed, is_plain_descent)
 
 
-def _simplify(walk: Pass, is_one: tuple[bool, ...]) -> tuple[Code, list[int]]:
+def _simplify(kernel_pass: Pass, is_one: tuple[bool, ...]) -> tuple[Code, list[int]]:
     """Drop multiplications by 1 and branches that the numbers decide, and put numbers second."""
     code: Code = {}
     renamed: list[int] = []
@@ -70,7 +70,7 @@ def _simplify(walk: Pass, is_one: tuple[bool, ...]) -> tuple[Code, list[int]]:
     def equals_one(number: int) -> bool:
         return code[number].op == "number" and is_one[code[number].detail]
 
-    for number, (op, args, detail, kind) in enumerate(walk.instructions):
+    for number, (op, args, detail, kind) in enumerate(kernel_pass.instructions):
         args = tuple(renamed[arg] for arg in args)
         if op in _COMMUTATIVE and code[args[0]].op in HOST_VALUES:
             args = args[::-1]
@@ -124,7 +124,7 @@ def _fuse(code: Code, outputs: Iterable[int]) -> Code:
     return fused
 
 
-def _schedule(walk: Pass, code: Code, outputs: Iterable[int]) -> tuple[Call, ...]:
+def _schedule(kernel_pass: Pass, code: Code, outputs: Iterable[int]) -> tuple[Call, ...]:
     last_use = {arg: number for number, instruction in code.items() for arg in instruction.args}
     for number in outputs:
         last_use.pop(number, None)
@@ -132,7 +132,7 @@ def _schedule(walk: Pass, code: Code, outputs: Iterable[int]) -> tuple[Call, ...
     def may_overwrite(number: int) -> bool:
         op, _, operand, _ = code[number]
         if op == "load":  # a load that converts makes a copy
-            return walk.operands[operand].dtype != walk.real or operand in walk.stores
+            return kernel_pass.operands[operand].dtype != kernel_pass.real or operand in kernel_pass.stores
         return op not in (*HOST_VALUES, "from_bits", "spread")
 
     viewed = {instruction.args[0] for instruction in code.values() if instruction.op in ("to_bits", "spread")}

@@ -69,7 +69,7 @@ def _execute(script: Script, bundle: Bundle) -> list[list[Tensor]]:
     values: dict[int, Any] = {}
     for result, instruction, in_place, last_uses in script.calls:
         operands = [values[arg] for arg in instruction.args]
-        values[result] = _call(script.walk, instruction, operands, in_place, bundle)
+        values[result] = _call(script.kernel_pass, instruction, operands, in_place, bundle)
         for number in last_uses:
             del values[number]
 
@@ -82,7 +82,7 @@ def _execute(script: Script, bundle: Bundle) -> list[list[Tensor]]:
     copies = []
     for operand, number in script.stores.items():
         targets, results = bundle.columns[operand], values[number]
-        if script.walk.operands[operand].per_block:
+        if script.kernel_pass.operands[operand].per_block:
             results = [result[::BLOCK] for result in results]
             targets = [target[bundle.first_index // BLOCK :][: len(new)] for target, new in zip(targets, results)]
         if results is not targets:
@@ -92,10 +92,10 @@ def _execute(script: Script, bundle: Bundle) -> list[list[Tensor]]:
     return summed
 
 
-def _call(walk: Pass, instruction: Instruction, operands: list[Any], in_place: bool, bundle: Bundle) -> Any:
+def _call(kernel_pass: Pass, instruction: Instruction, operands: list[Any], in_place: bool, bundle: Bundle) -> Any:
     """The result: a list of tensors, or a number. A call in place returns the very list that it was given."""
     op, _, detail, kind = instruction
-    dtype, models = torch.int32 if kind == "int" else walk.real, bundle.columns[bundle.model]
+    dtype, models = torch.int32 if kind == "int" else kernel_pass.real, bundle.columns[bundle.model]
     if op in FUSED:
         weight = detail.sign * math.prod(bundle.numbers[column] for column in detail.numbers)
         if op == "add_scaled":
@@ -109,7 +109,7 @@ def _call(walk: Pass, instruction: Instruction, operands: list[Any], in_place: b
         return detail
     if op == "load":
         tensors = bundle.columns[detail]
-        if walk.operands[detail].per_block:
+        if kernel_pass.operands[detail].per_block:
             first, offset = divmod(bundle.first_index, BLOCK)
             tensors = [scales[first:][(index + offset) // BLOCK] for scales, index in zip(tensors, bundle.indices())]
         return tensors if tensors[0].dtype == dtype else [tensor.to(dtype) for tensor in tensors]

@@ -47,9 +47,9 @@ def split(tensors: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
 
 def cut(bundle: Bundle, script: Script, limit: int) -> Iterator[Bundle]:
     """The dense pieces to run in turn."""
-    operands, first = script.walk.operands, [column[0] for column in bundle.columns]
+    operands, first = script.kernel_pass.operands, [column[0] for column in bundle.columns]
     sparse = next((tensor.coalesce() for tensor in first if tensor.is_sparse), None)
-    if sparse is not None and not script.walk.reads_numbers:  # only the gradient's norm is wanted
+    if sparse is not None and not script.kernel_pass.reads_numbers:  # only the gradient's norm is wanted
         yield from cut(replace(bundle, columns=[[sparse.values()]]), script, limit)
     elif sparse is not None and script.ignores_zero_gradient:
         param, touched = first[bundle.model], tuple(sparse.indices())
@@ -66,16 +66,18 @@ def cut(bundle: Bundle, script: Script, limit: int) -> Iterator[Bundle]:
 
 def _in_order(bundle: Bundle, script: Script, limit: int) -> Iterator[Bundle]:
     """Pieces whose elements are numbered as the kernels number them. Blocks' scales are left whole."""
-    walk, columns = script.walk, [*bundle.columns, *bundle.sum_targets]
-    cuttable = [n for n in range(len(columns)) if n >= len(walk.operands) or not walk.operands[n].per_block]
+    kernel_pass, columns = script.kernel_pass, [*bundle.columns, *bundle.sum_targets]
+    cuttable = [
+        n for n in range(len(columns)) if n >= len(kernel_pass.operands) or not kernel_pass.operands[n].per_block
+    ]
 
     def with_tensors(members: Sequence[Sequence[Tensor]], first_index: int) -> Bundle:
         new = dict(enumerate(columns)) | dict(zip(cuttable, map(list, zip(*members))))
-        tensors, count = list(new.values()), len(walk.operands)
+        tensors, count = list(new.values()), len(kernel_pass.operands)
         return replace(bundle, columns=tensors[:count], sum_targets=tensors[count:], first_index=first_index)
 
     ordered = [in_memory_order([own[n] for n in cuttable], own[bundle.model]) for own in zip(*columns)]
-    if walk.encodes_blocks:  # flat pieces end where blocks do
+    if kernel_pass.encodes_blocks:  # flat pieces end where blocks do
         ordered = [[tensor.reshape(-1) for tensor in own] for own in ordered]
     if len(ordered) > 1:
         yield with_tensors(ordered, 0)

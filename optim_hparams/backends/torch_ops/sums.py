@@ -15,11 +15,13 @@ WITHOUT_FLOAT64 = ("mps",)
 
 
 class Accumulator:
-    def __init__(self, walk: Pass, tensors: Tensors, models: Sequence[Tensor]) -> None:
-        self._walk, self._models = walk, models
+    def __init__(self, kernel_pass: Pass, tensors: Tensors, models: Sequence[Tensor]) -> None:
+        self._pass, self._models = kernel_pass, models
         self._owners: list[int] = []
-        self._parts: list[list[Tensor]] = [[] for _ in walk.sums]  # of sums per tensor, in the order of `_owners`
-        self._views = [tensors[summed.into] for summed in walk.sums if walk.is_tiled]
+        self._parts: list[list[Tensor]] = [
+            [] for _ in kernel_pass.sums
+        ]  # of sums per tensor, in the order of `_owners`
+        self._views = [tensors[summed.into] for summed in kernel_pass.sums if kernel_pass.is_tiled]
         for views in self._views:
             torch._foreach_zero_(list(views))
 
@@ -30,26 +32,26 @@ class Accumulator:
                 views[n].view(reduced_shape(self._models[n].shape, summed.per)).expand_as(self._models[n])
                 for n in members
             ]
-            for summed, views in zip(self._walk.sums, self._views)
+            for summed, views in zip(self._pass.sums, self._views)
         ]
 
     def add(self, members: list[int], targets: list[list[Tensor]], values: list[list[Tensor]]) -> None:
-        if self._walk.is_tiled:
+        if self._pass.is_tiled:
             for own_targets, terms in zip(targets, values):
                 for target, term in zip(own_targets, terms):
                     _add_into(target, term)
         elif values:
             self._owners += members
-            for parts, summed, terms in zip(self._parts, self._walk.sums, values):
+            for parts, summed, terms in zip(self._parts, self._pass.sums, values):
                 parts.append(_totals(terms, summed.squared))
 
     def wait_for_totals(self) -> dict[int, np.ndarray]:
         """The sums per tensor, under their columns of the ledger."""
-        if self._walk.is_tiled or not self._owners:
+        if self._pass.is_tiled or not self._owners:
             return {}
         return {
             summed.into: np.bincount(self._owners, torch.cat(parts).cpu().double().numpy(), len(self._models))
-            for summed, parts in zip(self._walk.sums, self._parts)
+            for summed, parts in zip(self._pass.sums, self._parts)
         }
 
 

@@ -25,15 +25,15 @@ class TritonBackend(KernelBackend):
     def ledger_device(self, device: torch.device) -> torch.device:
         return device
 
-    def chunk_size(self, walk: Pass) -> int:
+    def chunk_size(self, kernel_pass: Pass) -> int:
         # A chunk with sums ends in a reduction over all threads, which a longer one pays for less often.
-        return 32_768 if walk.sums else 8192
+        return 32_768 if kernel_pass.sums else 8192
 
-    def starter(self, walk: Pass, table: np.ndarray, batch: Batch, ledger: Ledger) -> Callable[[], None]:
+    def starter(self, kernel_pass: Pass, table: np.ndarray, batch: Batch, ledger: Ledger) -> Callable[[], None]:
         assert isinstance(ledger, DeviceLedger)
-        kernel, table_number = kernels.define_kernel(codegen.source(walk)), ledger.attach(table)
+        kernel, table_number = kernels.define_kernel(codegen.source(kernel_pass)), ledger.attach(table)
         tensors, chunks = len(table) - 1, int(table[-1, FIRST_CHUNK])
-        columns = [] if walk.is_tiled else [summed.into for summed in walk.sums]
+        columns = [] if kernel_pass.is_tiled else [summed.into for summed in kernel_pass.sums]
         per_chunk = torch.empty(max(len(columns) * chunks, 1), dtype=torch.float64, device=batch.device)
         columns_number = ledger.attach(np.array(columns, np.int64))
 
@@ -46,16 +46,22 @@ class TritonBackend(KernelBackend):
 
         return start
 
-    def prepare_tally(self, tally: Tally, slots: np.ndarray, ledger: Ledger) -> Launch:
+    def prepare_tally(self, tally: Tally, ledger_rows: np.ndarray, ledger: Ledger) -> Launch:
         assert isinstance(ledger, DeviceLedger)
-        return _TallyLaunch(tally, slots, ledger)
+        return _TallyLaunch(tally, ledger_rows, ledger)
 
 
 class _TallyLaunch(Launch):
-    def __init__(self, tally: Tally, slots: np.ndarray, ledger: DeviceLedger) -> None:
+    def __init__(self, tally: Tally, ledger_rows: np.ndarray, ledger: DeviceLedger) -> None:
         self._kernel = kernels.define_kernel(tallies.source(tally))
-        self._ledger, self._slots, self._tensors = ledger, ledger.attach(slots.astype(np.int64)), len(slots)
+        self._ledger, self._ledger_rows, self._tensors = (
+            ledger,
+            ledger.attach(ledger_rows.astype(np.int64)),
+            len(ledger_rows),
+        )
 
     def run(self, tensors: Tensors) -> None:
         ledger, grid = self._ledger, (-(-self._tensors // tallies.ROWS_AT_ONCE),)
-        launch(self._kernel, grid, ledger.copy_of(self._slots), self._tensors, ledger.tensor, *ledger.numbers.shape)
+        launch(
+            self._kernel, grid, ledger.copy_of(self._ledger_rows), self._tensors, ledger.tensor, *ledger.numbers.shape
+        )

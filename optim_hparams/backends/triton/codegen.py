@@ -12,8 +12,8 @@ from ...compiler.columns import PROCEED
 from ...compiler.program import BLOCK, Operand, Pass
 from ...rules.value import Per
 from ..addresses import ADDRESSES, COLUMNS, FIRST_CHUNK, MATRICES, NUMBERS, ROWS, SPAN, TILE_ROWS, UNITS, table_width
-from .spelling import OPERATORS, indent, spell
 from .launching import IS_AMD
+from .spelling import OPERATORS, indent, spell
 
 # Eight elements a thread make a 128-bit access even in 16-bit types. Never autotune: that reruns the update.
 STRIP = 1024
@@ -133,32 +133,32 @@ class _Strip(NamedTuple):
         return f"(tl.arange(0, {self.shape[0]})[:, None] * {BLOCK} + tl.arange(0, {BLOCK})[None, :])"
 
 
-def strips_at_once(walk: Pass) -> int:
-    return NORM_STRIPS if len(walk.operands) == 1 and not walk.stores else 1
+def strips_at_once(kernel_pass: Pass) -> int:
+    return NORM_STRIPS if len(kernel_pass.operands) == 1 and not kernel_pass.stores else 1
 
 
 @functools.cache
-def source(walk: Pass, is_amd: bool = IS_AMD) -> str:
-    walk = walk.with_subnormals or walk
+def source(kernel_pass: Pass, is_amd: bool = IS_AMD) -> str:
+    kernel_pass = kernel_pass.with_subnormals or kernel_pass
     work = [
-        *(f"address{n} = tl.load(entry + {ADDRESSES + n})" for n in range(table_width(walk) - ADDRESSES)),
-        *([f"stop = tl.where(tl.load(numbers + {PROCEED}) != 0, stop, start)"] if walk.stores else []),
-        *_instructions(walk, None),
-        *(_tiled(walk) if walk.is_tiled else _flat(walk, is_amd)),
+        *(f"address{n} = tl.load(entry + {ADDRESSES + n})" for n in range(table_width(kernel_pass) - ADDRESSES)),
+        *([f"stop = tl.where(tl.load(numbers + {PROCEED}) != 0, stop, start)"] if kernel_pass.stores else []),
+        *_instructions(kernel_pass, None),
+        *(_tiled(kernel_pass) if kernel_pass.is_tiled else _flat(kernel_pass, is_amd)),
     ]
-    return _KERNEL.format(width=table_width(walk), work=indent(work, 1))
+    return _KERNEL.format(width=table_width(kernel_pass), work=indent(work, 1))
 
 
-def _real(walk: Pass) -> str:
-    return _HELD_AS[walk.real][0]
+def _real(kernel_pass: Pass) -> str:
+    return _HELD_AS[kernel_pass.real][0]
 
 
-def _instructions(walk: Pass, strip: _Strip | None) -> list[str]:
+def _instructions(kernel_pass: Pass, strip: _Strip | None) -> list[str]:
     """The lines for a strip, or without one those that are the same for a whole chunk."""
-    spellings = SPELLINGS | (_EXACT_FP32 if walk.real == torch.float32 else {})
+    spellings = SPELLINGS | (_EXACT_FP32 if kernel_pass.real == torch.float32 else {})
     spellings |= _WITH_MASK if strip and not strip.is_whole else {}
-    lines = spell(walk.instructions, spellings, real=_real(walk), shape=strip and strip.shape)
-    return [line for line, own in zip(lines, walk.instructions) if (own.op in _ONCE_A_CHUNK) == (strip is None)]
+    lines = spell(kernel_pass.instructions, spellings, real=_real(kernel_pass), shape=strip and strip.shape)
+    return [line for line, own in zip(lines, kernel_pass.instructions) if (own.op in _ONCE_A_CHUNK) == (strip is None)]
 
 
 def _access(number: int, operand: Operand, statement: str, strip: _Strip, is_tiled: bool) -> list[str]:
@@ -184,56 +184,61 @@ def _access(number: int, operand: Operand, statement: str, strip: _Strip, is_til
     ]
 
 
-def _elements(walk: Pass, strip: _Strip) -> list[str]:
+def _elements(kernel_pass: Pass, strip: _Strip) -> list[str]:
     """Lines that load, compute and store the elements at `index`."""
-    loaded = [own.detail for own in walk.instructions if own.op == "load"]
+    loaded = [own.detail for own in kernel_pass.instructions if own.op == "load"]
     tag = f"of_{'x'.join(map(str, strip.shape))}"  # Triton wants a name to keep its shape
     lines = []
     for n in loaded:
-        lines += _access(n, walk.operands[n], f"raw{n}{tag} = tl.load({{}}{{}})", strip, walk.is_tiled)
+        lines += _access(n, kernel_pass.operands[n], f"raw{n}{tag} = tl.load({{}}{{}})", strip, kernel_pass.is_tiled)
     for n in loaded:
-        lines.append(f"element{n} = " + _HELD_AS[walk.operands[n].dtype][1].format(f"raw{n}{tag}", real=_real(walk)))
-    lines += _instructions(walk, strip)
-    for n, value in walk.stores.items():
-        lines.append(f"new{n}{tag} = " + _HELD_AS[walk.operands[n].dtype][2].format(f"v{value}"))
-    if walk.encodes_blocks:
+        lines.append(
+            f"element{n} = "
+            + _HELD_AS[kernel_pass.operands[n].dtype][1].format(f"raw{n}{tag}", real=_real(kernel_pass))
+        )
+    lines += _instructions(kernel_pass, strip)
+    for n, value in kernel_pass.stores.items():
+        lines.append(f"new{n}{tag} = " + _HELD_AS[kernel_pass.operands[n].dtype][2].format(f"v{value}"))
+    if kernel_pass.encodes_blocks:
         lines.append("tl.debug_barrier()")  # all threads must have read a block's scale before one replaces it
-    for n in walk.stores:
-        lines += _access(n, walk.operands[n], f"tl.store({{}}, new{n}{tag}{{}})", strip, walk.is_tiled)
+    for n in kernel_pass.stores:
+        lines += _access(n, kernel_pass.operands[n], f"tl.store({{}}, new{n}{tag}{{}})", strip, kernel_pass.is_tiled)
     return lines
 
 
-def _places(walk: Pass, is_amd: bool) -> tuple[str, str]:
+def _places(kernel_pass: Pass, is_amd: bool) -> tuple[str, str]:
     """Blocks make registers scarce. In the longer forms of `index`, no address is held for each element."""
-    if not walk.has_blocks:
+    if not kernel_pass.has_blocks:
         return "index", "index"
     aligned = "index" if is_amd else "first + offsets"  # in which AMD's compiler loses the alignment
     return aligned, "origin + (offsets + (first - origin).to(tl.int32))"
 
 
-def _loop(walk: Pass, size: int, is_whole: bool, sums: list[str], is_amd: bool) -> list[str]:
+def _loop(kernel_pass: Pass, size: int, is_whole: bool, sums: list[str], is_amd: bool) -> list[str]:
     # With a row for each block, whatever depends only on a block's scale is done once for the row.
-    strip = _Strip((size // BLOCK, BLOCK) if walk.has_blocks else (size,), is_whole, _places(walk, is_amd))
+    strip = _Strip(
+        (size // BLOCK, BLOCK) if kernel_pass.has_blocks else (size,), is_whole, _places(kernel_pass, is_amd)
+    )
     first = f"tl.multiple_of(start & -{size}, {size})" if is_whole else "start"
     lines = [f"first, offsets = {first}, {strip.offsets}", "index = first + offsets"]
     if not is_whole:
         lines.append("mask = index < stop")
-    if walk.has_blocks:
+    if kernel_pass.has_blocks:
         lines.append(f"block = (start >> {BLOCK.bit_length() - 1}) + tl.arange(0, {strip.shape[0]})[:, None]")
-    if walk.reads_rows_or_columns:
+    if kernel_pass.reads_rows_or_columns:
         lines += _ROW_AND_COLUMN.splitlines()
-    lines += [*_elements(walk, strip), *sums, f"start += {size}"]
+    lines += [*_elements(kernel_pass, strip), *sums, f"start += {size}"]
     return [f"while start + {size} <= stop:" if is_whole else "while start < stop:", *(f"    {own}" for own in lines)]
 
 
-def _flat(walk: Pass, is_amd: bool) -> list[str]:
-    strips = strips_at_once(walk)
+def _flat(kernel_pass: Pass, is_amd: bool) -> list[str]:
+    strips = strips_at_once(kernel_pass)
     before, whole, masked, after = ["origin = start"], [], [], []
-    for n, (value, _, squared, _) in enumerate(walk.sums):
-        is_scaled = squared and walk.real == torch.float32
+    for n, (value, _, squared, _) in enumerate(kernel_pass.sums):
+        is_scaled = squared and kernel_pass.real == torch.float32
         term, wide = ("term * term", "wide * wide") if squared else ("term", "wide")
         for k, scale in enumerate(_SQUARE_SCALES if is_scaled else [1.0]):
-            before.append(f"lanes{n}_{k} = tl.zeros(({STRIP},), {_real(walk)})")
+            before.append(f"lanes{n}_{k} = tl.zeros(({STRIP},), {_real(kernel_pass)})")
             whole.append(f"term = v{value} * {scale!r}")
             whole.append(f"lanes{n}_{k} += tl.sum(tl.reshape({term}, ({strips}, {STRIP})), 0)")
         lanes = f"lanes{n}_0.to(tl.float64)"
@@ -248,21 +253,23 @@ def _flat(walk: Pass, is_amd: bool) -> list[str]:
         masked.append(f"rest{n} += {wide}")
         total = f"tl.sum({lanes}, 0) + tl.sum(rest{n}, 0)"
         after.append(f"tl.store(per_chunk + {n} * tl.num_programs(0) + chunk, {total})")
-    loops = _loop(walk, strips * STRIP, True, whole, is_amd) + _loop(walk, _MASKED_STRIP, False, masked, is_amd)
+    loops = _loop(kernel_pass, strips * STRIP, True, whole, is_amd) + _loop(
+        kernel_pass, _MASKED_STRIP, False, masked, is_amd
+    )
     return [*before, *loops, *after]
 
 
-def _tiled(walk: Pass) -> list[str]:
+def _tiled(kernel_pass: Pass) -> list[str]:
     shape = (_ROWS_AT_ONCE, TILE_COLUMNS)
-    before, body, after = ["pass"], _elements(walk, _Strip(shape, is_whole=False)), ["pass"]
-    for n, (value, per, *_) in enumerate(walk.sums):
-        partial = f"address{len(walk.operands) + n}.to(tl.pointer_type({_real(walk)}))"
+    before, body, after = ["pass"], _elements(kernel_pass, _Strip(shape, is_whole=False)), ["pass"]
+    for n, (value, per, *_) in enumerate(kernel_pass.sums):
+        partial = f"address{len(kernel_pass.operands) + n}.to(tl.pointer_type({_real(kernel_pass)}))"
         if per == Per.ROW:
             place = f"{partial} + tile_column * matrices * rows + own_rows"
             body.append(f"tl.store({place}, tl.sum(masked(mask, v{value}), 1), mask=own_rows < bottom)")
         else:
             place = f"{partial} + (tile_row * matrices + matrix) * columns + within_row"
-            before.append(f"total{n} = tl.zeros({shape}, {_real(walk)})")
+            before.append(f"total{n} = tl.zeros({shape}, {_real(kernel_pass)})")
             body.append(f"total{n} += masked(mask, v{value})")
             after.append(f"tl.store({place}, tl.sum(total{n}, 0), mask=within_row < columns)")
     return _TILES.format(before=indent(before, 1), body=indent(body, 2), after=indent(after, 1)).splitlines()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from ...compiler.program import Tally
-from .spelling import indent, spell
 from .codegen import SPELLINGS
+from .spelling import indent, spell
 
 ROWS_AT_ONCE = 128
 

@@ -47,6 +47,6 @@ def check_in_backward(trainer: Any, ours: ClippingOptimizer | None) -> None:
         advice = "Set gradient_checkpointing_kwargs={'use_reentrant': False}"
         raise ConfigError(f"reentrant checkpointing runs several backwards for one step. {advice}", ["in_backward"])
     try:
-        check_can_step_in_backward(ours._parts(), ours._policy(), ours.param_groups)
+        check_can_step_in_backward(ours._step_members(), ours._policy(), ours.param_groups)
     except ConfigError as error:
         raise ConfigError(error.problem.replace("step()", "in_backward=False"), ["in_backward", *error.path]) from None

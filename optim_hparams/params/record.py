@@ -12,9 +12,8 @@ from torch import Tensor
 
 from .._errors import nearest
 from .._numbers import lr_in_effect
-from ..params.naming import placeholder_names
-from .jobs import Groups
-from .skipping import skipped_steps
+from ..rules.rule import Groups
+from .naming import placeholder_names
 
 
 class Norms(NamedTuple):
@@ -42,11 +41,11 @@ class Record(Mapping[str, Norms]):
             for number, (name, group) in enumerate(zip(group_names(groups), groups))
         ]
 
-    def add(self, params: Sequence[Tensor], norms: np.ndarray, grad_norm: float, groups: Groups) -> None:
+    def add(self, params: Sequence[Tensor], norms: np.ndarray, grad_norm: float, skipped_steps: int) -> None:
         """Inside backward, it is called for each part of the model, with that part's `grad_norm`."""
         self._norms.update(zip(map(id, params), map(Norms._make, norms.tolist())))
         self._grad_norm = math.hypot(self._grad_norm, grad_norm)
-        self._skipped_steps, self._named = skipped_steps(groups), None
+        self._skipped_steps, self._named = skipped_steps, None
 
     def flat(self) -> dict[str, float]:
         """`grad_norm`, `skipped_steps`, and each group's `lr/NAME`, `grad_norm/NAME` and `update_ratio/NAME`."""

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import ConfigError
-from ..params.sharding import is_distributed
+from .sharding import is_distributed
 
 # A replica that has its second norm has been through a backward that this rank began after posting its first.
 _NORMS = 2

@@ -6,24 +6,23 @@ passes run once, and the function once for each stack, which holds the round's p
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..backends.batch import Batch
-from ..backends.ledger import Ledger
 from ..backends.runner import Runner
 from ..compiler.program import GRAD, PARAM, Call
-from ..params.sharding import call_on_whole_matrices, is_dtensor
-from .fused import FusedJob, Launches
-from .jobs import Run
+from ..params.sharding import ShardedSums, call_on_whole_matrices, complete_sums, is_dtensor
+from ..rules.rule import Group
+from .jobs import FusedJob
+from .policy import Policy
 
 _ROUND_BYTES_ON_DEVICE = 2**28  # enough matrices to keep a GPU busy
 _LARGEST_IN_A_CPU_ROUND = 2  # more would gain nothing there
@@ -45,23 +44,19 @@ class _Round(NamedTuple):
 
 
 class MatrixJob(FusedJob):
-    calls_matrices = runs_alone = True
-
-    def _prepare_update(self, batch: Batch, ledger: Ledger) -> list[_Round]:
-        return [self._prepare_round(stacks, batch, ledger) for stacks in self._share_out()]
-
-    def stack_bytes(self, prepared: Launches) -> int:
-        return max((own.size for own in prepared.update or ()), default=0)
+    def _prepare_update(self, batch: Batch) -> None:
+        self._rounds = [self._prepare_round(stacks, batch) for stacks in self._share_out()]
+        self.borrowed_bytes = max(round_.size for round_ in self._rounds)
 
     def _share_out(self) -> list[list[list[int]]]:
         """The indices of each stack of each round. It goes by whole sizes, so that all ranks agree."""
         alike = defaultdict(list)
-        for index, (param, group) in enumerate(zip(self.params, self._roster.groups.tolist())):
+        for index, (param, group) in enumerate(zip(self.params, self.bucket.groups.tolist())):
             layout = (param.device_mesh, param.placements) if is_dtensor(param) else None  # type: ignore[attr-defined]
             alike[group, param.shape, layout].append(index)
         room = _LARGEST_IN_A_CPU_ROUND * max(param.numel() for param in self.params)
         if self.device.type != "cpu":
-            room = _ROUND_BYTES_ON_DEVICE // sum(call.stack.dtype.itemsize for call in self._program.calls)
+            room = _ROUND_BYTES_ON_DEVICE // sum(call.stack.dtype.itemsize for call in self.program.calls)
 
         rounds: list[list[list[int]]] = []
         room_left = -1.0
@@ -77,60 +72,71 @@ class MatrixJob(FusedJob):
                 room_left -= size
         return rounds
 
-    def _prepare_round(self, members: list[list[int]], batch: Batch, ledger: Ledger) -> _Round:
+    def _prepare_round(self, members: list[list[int]], batch: Batch) -> _Round:
         stacks: list[_Stack] = []
         offsets: dict[str, list[int]] = defaultdict(list)
         indices: list[int] = []
         size = 0
-        for own in members:
-            weight, starts = self._tensors[PARAM][own[0]], {}
-            for call in self._program.calls:
+        for alike in members:
+            weight, starts = self.tensors[PARAM][alike[0]], {}
+            for call in self.program.calls:
                 if call.spec.check is not None:
-                    call.spec.check(self._group_of(own[0]), self.params[own[0]].shape, self.device)
+                    call.spec.check(self._group_of(alike[0]), self.params[alike[0]].shape, self.device)
                 each, starts[call] = weight.numel() * call.stack.dtype.itemsize, size
-                offsets[call.stack.name] += [size + number * each for number in range(len(own))]
-                size += math.ceil(len(own) * each / _ALIGNMENT) * _ALIGNMENT
-            stacks.append(_Stack(slice(len(indices), len(indices) + len(own)), (len(own), *weight.shape), starts))
-            indices += own
-        whole_shapes = self._roster.whole_shapes[indices].tolist()
-        runner = Runner(self._program, self.backend, batch.part(indices), whole_shapes, ledger)
-        return _Round(indices, stacks, {name: np.array(own) for name, own in offsets.items()}, size, runner)
+                offsets[call.stack.name] += [size + number * each for number in range(len(alike))]
+                size += math.ceil(len(alike) * each / _ALIGNMENT) * _ALIGNMENT
+            stacks.append(_Stack(slice(len(indices), len(indices) + len(alike)), (len(alike), *weight.shape), starts))
+            indices += alike
+        whole_shapes = self.bucket.whole_shapes[indices].tolist()
+        runner = Runner(self.program, self.backend, batch.part(indices), whole_shapes, self.ledger)
+        return _Round(indices, stacks, {name: np.array(starts) for name, starts in offsets.items()}, size, runner)
 
-    def _locate_update(self, borrowed: Mapping[torch.device, Tensor]) -> None:
-        self._memory = borrowed[self.device]
+    def _locate_update(self, policy: Policy, borrowed: Mapping[torch.device, Tensor]) -> None:
+        self._memory, self._may_skip = borrowed[self.device], policy.may_skip
         if self.backend_name == "torch":  # it takes tensors, which may have no address
             return
-        for own in self._launches.update:
-            stacks = {name: self._memory.data_ptr() + offsets for name, offsets in own.offsets.items()}
-            own.runner.locate({GRAD: self._addresses[GRAD][own.indices], **stacks})
+        grad_addresses = np.asarray(self._addresses[GRAD])
+        for round_ in self._rounds:
+            stacks = {name: self._memory.data_ptr() + offsets for name, offsets in round_.offsets.items()}
+            round_.runner.locate({GRAD: grad_addresses[round_.indices], **stacks})
 
-    def runs(self) -> Sequence[Run]:
-        return list(map(self._run_round, self._launches.update)) if self._computes else super().runs()
+    def run(self) -> None:
+        if not self.computes:
+            return self.finish()
+        for round_ in self._rounds:
+            self._run_round(round_)
 
-    def _run_round(self, own: _Round) -> Run:
-        params = [self.params[index] for index in own.indices]
-        tensors = {name: [column[index] for index in own.indices] for name, column in self._tensors.items()}
-        for call in self._program.calls if self.backend_name == "torch" else ():
-            tensors[call.stack.name] = [matrix for stack in own.stacks for matrix in self._view(stack, call)]
-        proceeds = self._ledger.proceeds() if self._policy.may_skip else True
+    def _run_round(self, round_: _Round) -> None:
+        params = [self.params[index] for index in round_.indices]
+        tensors = {name: [column[index] for index in round_.indices] for name, column in self.tensors.items()}
+        for call in self.program.calls if self.backend_name == "torch" else ():
+            tensors[call.stack.name] = [matrix for stack in round_.stacks for matrix in self._view(stack, call)]
+        proceeds = self.ledger.proceeds() if self._may_skip else True
         if isinstance(proceeds, Tensor):  # a skipped pass writes nothing, and a function must not be given leftovers
-            self._memory[: own.size].zero_()
+            self._memory[: round_.size].zero_()
 
         # The function works on copies of its states, which are stored once the last stage has run.
-        names = {name for call in self._program.calls for _, name in call.spec.states}
-        copies = [{name: torch.stack(tensors[name][stack.members]) for name in names} for stack in own.stacks]
-        yield from self._run(own.runner, own.indices, params, tensors, functools.partial(self._call, own, copies))
-        for stack, states in zip(own.stacks, copies):
+        names = {name for call in self.program.calls for _, name in call.spec.states}
+        copies = [{name: torch.stack(tensors[name][stack.members]) for name in names} for stack in round_.stacks]
+        self._start(params, tensors)  # type: ignore[arg-type]
+        for number, stage in enumerate(self.program.stages):
+            round_.runner.run_stage(number, tensors)
+            for call in stage.calls:
+                self._call(call, round_, copies)
+            if self.bucket.key.is_sharded and stage.partials:
+                complete_sums([ShardedSums(self.rows[round_.indices], params, round_.runner.local_sums(number))])
+        for stack, states in zip(round_.stacks, copies):
             for name, new in states.items():
                 held = tensors[name][stack.members]
                 kept = torch.where(proceeds, new, torch.stack(held)) if isinstance(proceeds, Tensor) else new
                 torch._foreach_copy_(held, kept.unbind())
+        self.finish(round_.indices)
 
-    def _call(self, own: _Round, copies: list[dict[str, Tensor]], call: Call) -> None:
+    def _call(self, call: Call, round_: _Round, copies: list[dict[str, Tensor]]) -> None:
         kind = self.device.type  # a step that is called under autocast keeps its precision
         is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        for stack, states in zip(own.stacks, copies):
-            first, matrices = own.indices[stack.members.start], self._view(stack, call)
+        for stack, states in zip(round_.stacks, copies):
+            first, matrices = round_.indices[stack.members.start], self._view(stack, call)
             keywords = {keyword: states[name] for keyword, name in call.spec.states}
             with torch.autocast(kind, enabled=False) if is_cast else nullcontext():
                 arguments = self.params[first], self._group_of(first), call.spec.function, matrices, keywords
@@ -147,5 +153,9 @@ class MatrixJob(FusedJob):
         size = math.prod(stack.shape) * call.stack.dtype.itemsize
         return self._memory[stack.starts[call] :][:size].view(call.stack.dtype).view(stack.shape)
 
-    def _group_of(self, index: int) -> dict[str, Any]:
-        return self._settings[self._roster.groups[index]]
+    def _group_of(self, index: int) -> Group:
+        return self.binding.settings[self.bucket.groups[index]]
+
+    def release(self) -> None:
+        super().release()
+        vars(self).pop("_memory", None)
