@@ -13,8 +13,8 @@ from . import comparisons, finetuning, memory, offload, overheads, report, small
 from .workloads import WORKLOADS
 
 PARTS = (
-    "steps", "small", "comparisons", "offload", "memory", "text", "widths", "untuned", "scaling", "startup",
-    "transformer", "precision", "finetuning", "soak", "huge",
+    "steps", "small", "comparisons", "offload", "memory", "text", "widths", "untuned", "scaling",
+    "checkpoints", "startup", "transformer", "precision", "finetuning", "soak", "huge",
 )  # fmt: skip
 
 
@@ -62,6 +62,7 @@ def main() -> None:
         "memory": memory.peaks,
         "text": text.losses,
         "scaling": overheads.scaling,
+        "checkpoints": overheads.checkpoints,
         "startup": overheads.startup,
         "transformer": training.transformer_step,
         "precision": training.precision,

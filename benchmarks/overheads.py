@@ -1,11 +1,13 @@
 """What grows with the number of groups, tensors, rules or steps, and what starting costs."""
 
+import functools
 import gc
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -83,6 +85,24 @@ def scaling(device: str) -> str:
             rows.append(_compare("The same with Python's garbage collector off", *pair, "cpu", 5))
             gc.enable()
     return table("Scaling", ["", "larger, ms", "smaller, ms", "ratio"], rows)
+
+
+def checkpoints(device: str) -> str:
+    def loading(cls: type[torch.optim.Optimizer], count: int, misfits: bool = False) -> Callable[[], object]:
+        (source := cls(Tensors([(8, 8)] * count, device).params)).step()
+        saved, target = source.state_dict(), cls(Tensors([(8, 8 + misfits)] * count, device).params)
+        return functools.partial(target.load_state_dict, saved, **({"strict": False} if misfits else {}))
+
+    ours = loading(optim.AdamW, 2000)
+    pairs = {
+        "2,000 tensors, against torch's": (ours, loading(torch.optim.AdamW, 2000)),
+        "20,000 tensors against 2,000": (loading(optim.AdamW, 20_000), ours),
+        "The same, when all start afresh": (loading(optim.AdamW, 20_000, True), loading(optim.AdamW, 2000, True)),
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        rows = [_compare(title, *pair, "cpu", 3) for title, pair in pairs.items()]
+    return table("Loading a checkpoint", ["", "first, ms", "second, ms", "ratio"], rows)
 
 
 def startup(device: str) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import optim
     from ._errors import ConfigError
+    from .checkpoint.folder import load_checkpoint, save_checkpoint
     from .compat.decayable import can_use_foreach, can_use_fused, separate_decayable_params
     from .hparams import (
         AdafactorHFHparams,
@@ -68,11 +69,13 @@ __all__ = [
     "SchedulerHparams",
     "can_use_foreach",
     "can_use_fused",
+    "load_checkpoint",
     "optim",
     "optimizer_registry",
     "register_optimizer",
     "register_scheduler",
     "registry",
+    "save_checkpoint",
     "scheduler_registry",
     "separate_decayable_params",
 ]
@@ -82,6 +85,7 @@ _HOMES = {
     "Clip": ".optim",
     "ConfigError": "._errors",
     "Recipe": ".recipe",
+    **dict.fromkeys(("load_checkpoint", "save_checkpoint"), ".checkpoint.folder"),
     **dict.fromkeys(("can_use_foreach", "can_use_fused", "separate_decayable_params"), ".compat.decayable"),
 }
 

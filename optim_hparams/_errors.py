@@ -1,4 +1,4 @@
-"""The one error type for configuration, and the helpers that word its messages."""
+"""The errors for bad input, and the helpers that word their messages."""
 
 from __future__ import annotations
 
@@ -40,6 +40,10 @@ class ConfigError(ValueError):
     def __str__(self) -> str:
         parts = (self.place, ".".join(map(str, self.path)), self.problem)
         return printable(": ".join(str(part) for part in parts if part))
+
+
+class CheckpointError(ValueError):
+    """A checkpoint's folder is damaged, newer or not ours."""
 
 
 @contextmanager

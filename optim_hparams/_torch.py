@@ -54,6 +54,17 @@ def is_lazy_zero(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """Whether a view or a running collective refers to it, which Python's own count does not show."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether another tensor lies in its memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # this tensor and that object
+
+
 def shard_of(tensor: Any) -> Any:
     """A DTensor's local tensor, or else `tensor`. `to_local()` may make a new view, which no guard would recognise."""
     return getattr(tensor, "_local_tensor", tensor)

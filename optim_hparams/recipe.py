@@ -235,7 +235,7 @@ class Recipe:
                 optimizer = Combined([optimizer], rounding=self.kernel.rounding)
             if resume is not None:
                 with under("resume"):
-                    optimizer._whose_hparams = choose("source of hyperparameters", resume, ("checkpoint", "config"))
+                    optimizer._resume_policy = choose("source of hyperparameters", resume, ("checkpoint", "config"))
             if isinstance(optimizer, ClippingOptimizer):
                 optimizer.average_buffers(as_module(model))
                 optimizer._rule_optimizers = as_in_a_rule(grouping.optimizers)

@@ -118,3 +118,12 @@ def test_a_profiler_sees_the_step():
     with torch.profiler.profile() as profile:
         optimizer.step()
     assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+
+
+def test_who_else_uses_a_tensor():
+    tensor = torch.zeros(3)
+    assert (_torch.is_held_by_torch(tensor), _torch.shares_storage(tensor)) == (False, False)
+    other = tensor.data
+    assert (_torch.is_held_by_torch(tensor), _torch.shares_storage(tensor)) == (False, True)
+    other = tensor[1:]
+    assert _torch.is_held_by_torch(tensor) and other is not tensor

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._errors import brief
 from ..compiler.averaging import OF_BUFFER
+from ..migrate.state_dicts import is_not_saved
 from ..params.naming import listing
 from .format import Group
 from .matching import match_buffers
@@ -23,7 +24,7 @@ def take_buffer_averages(
     saved: dict[str, Any] = {}
     for param, state in states.items():
         if isinstance(state, Mapping) and (keys := {key for key in state if str(key).startswith(OF_BUFFER)}):
-            saved |= {key.removeprefix(OF_BUFFER): value for key, value in state.items() if key in keys}
+            saved |= {key.removeprefix(OF_BUFFER): value for key in keys if not is_not_saved(value := state[key])}
             states[param] = {key: value for key, value in state.items() if key not in keys}
     for name, value in saved.items():
         if not (isinstance(value, Tensor) and value.is_floating_point()):

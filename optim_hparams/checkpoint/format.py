@@ -3,34 +3,54 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
 
 from .._errors import brief
+from ..migrate.state_dicts import FORMAT_VERSION, upgraded_group
+from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_keys, eight_bit_names
 from ..params.naming import listing
 from ..schedules.fields import UNSCHEDULED
 
-FORMAT_VERSION = 1
-FORMAT_WITH_8_BITS = 2  # written only if there is 8-bit state, which release 0.1.0 would misread
 MEMBERS_OWN_KEYS = "members"  # for what another library's optimizer saves beside `state` and `param_groups`
 
 Group = dict[str, Any]
 
 
-def unsaved() -> dict[Any, Any]:
-    """What stands for a value that is not saved.
+def tags_for(rule: str) -> Group:
+    """What every group of ours has from the start."""
+    return {"rule": rule, "format_version": FORMAT_VERSION, "skipped_steps": 0, "state_forms": ()}
 
-    Loaders that look up every key of the live groups find it. torch.distributed.checkpoint takes it for no entry at
-    all, so it does not ask for it in the checkpoint of a release that lacked the key.
+
+def forms_in(states: Iterable[Any]) -> tuple[str, ...]:
+    """The ways in which large states are held: `exp_avg` as floats, say, or as codes with their order in memory.
+
+    Distributed checkpoints fill whatever tensors they are given, and keep no order. This shows if they were the right
+    ones.
     """
-    return {}
+    forms = set()
+    for state in (state for state in states if isinstance(state, Mapping)):
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.numel() >= LEAST_FOR_8_BITS and value.is_floating_point():
+                forms.add(str(key))
+        for name in eight_bit_names(state):
+            if isinstance(codes := state[eight_bit_keys(name)[0]], Tensor):
+                order = "" if codes.is_contiguous() else f" in the order {codes.dim_order()}"
+                forms.add(f"{name} as 8-bit codes{order}")
+    return tuple(sorted(forms))
 
 
-def is_unsaved(value: Any) -> bool:
-    return isinstance(value, Mapping) and not value
+def _check_forms(group: Group, states: Mapping[Any, Any]) -> None:
+    saved = group.get("state_forms", ())
+    for form in set(forms_in(map(states.get, group["params"]))) - set(saved) if saved else ():
+        if others := [other for other in saved if other.split()[0] == form.split()[0]]:
+            raise ValueError(
+                f"the checkpoint's `state_forms` says that it holds {others[0]}, so {form} was not filled from it. "
+                "`optim_hparams.load_checkpoint` converts it"
+            )
 
 
 def _is_number(value: Any) -> bool:
@@ -43,7 +63,7 @@ def _is_size(value: Any) -> bool:
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and _is_size(value)
+    return value >= 0 if type(value) is int else isinstance(value, Integral) and _is_size(value)
 
 
 def _is_text(value: Any) -> bool:
@@ -59,6 +79,7 @@ _BOOKKEEPING: dict[str, tuple[Callable[[Any], bool], str]] = {
     "params": (_list_of(lambda key: _is_count(key) or _is_text(key)), "a list of numbers or names"),
     "param_names": (_list_of(_is_text), "a list of names"),
     "rule": (_is_text, "a name"),
+    "state_forms": (_list_of(lambda form: _is_text(form) and bool(form.strip())), "a list of texts"),
     "decay_style": (_is_text, "a name"),
     "lr": (lambda value: value is None or _is_size(value), "a number"),  # some optimizers have none
     "initial_lr": (lambda value: value is None or _is_size(value), "a number"),
@@ -79,17 +100,12 @@ def saved_groups_of(checkpoint: Mapping[str, Any]) -> list[Group]:
             "an optimizer's state_dict has `state` and `param_groups`, each of which has `params`, but this has "
             f"{listing(list(checkpoint))}"
         )
-    groups = [{key: value for key, value in group.items() if not is_unsaved(value)} for group in groups]
+    groups = list(map(upgraded_group, groups))
     for number, group in enumerate(groups):
-        version = group.get("format_version", FORMAT_VERSION)
-        if not _is_count(version) or version not in (FORMAT_VERSION, FORMAT_WITH_8_BITS):
-            raise ValueError(
-                f"the checkpoint's `format_version` is version {brief(version)}, and this release reads up to "
-                f"{FORMAT_WITH_8_BITS}. Upgrade optim_hparams to load it"
-            )
         for key, (is_right, wanted) in _BOOKKEEPING.items():
             if key in group and not is_right(group[key]):
                 raise ValueError(f"`{key}` in the checkpoint's group {number} must be {wanted}: {brief(group[key])}")
+        _check_forms(group, checkpoint["state"])
     keys = [key for group in groups for key in group["params"]]
     if len(set(map(_is_text, keys))) > 1:
         raise ValueError("the checkpoint's groups mix numbers and names in their `params`")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,32 +20,59 @@ from ..compiler.program import StateLayout
 from ..compiler.rounding import COMPENSATION
 from ..compiler.trace import state_layouts
 from ..foreign.table import by_checkpoint
-from ..params.eight_bit import check_eight_bit, eight_bit_keys, eight_bit_names
+from ..migrate.state_dicts import is_not_saved
+from ..params.coded_state import as_stored
+from ..params.eight_bit import check_eight_bit, eight_bit_keys
 from ..params.operands import local
 from ..params.pinned import Pinned, Size
-from ..params.state import STORAGE_KEYS, converted, holds, is_on_host, new_count, pinned_size, state_shape, steps_in
+from ..params.state import (
+    STORAGE_KEYS,
+    converted,
+    holds,
+    is_on_host,
+    new_count,
+    pinned_size,
+    state_shape,
+    steps_in,
+    store,
+)
 from ..schedules.fields import UNSCHEDULED, unscheduled
 from ..step.binding import Method
-from .format import FORMAT_WITH_8_BITS, Group, is_unsaved
+from .format import Group
 from .restorer import Misfit, Request, Restorer, Source, Staged
 
-# A group may lack these, as older versions do.
-_ADDED_LATER = (
-    "maximize", "decoupled_weight_decay", "foreach", "fused", "capturable", "differentiable",
-    "cautious", "cautious_decay", "ema_decay", "ema_warmup",
-)  # fmt: skip
+# Another library's groups may lack these, and the add-ons.
+_OPTIONAL = ("maximize", "decoupled_weight_decay", "foreach", "fused", "capturable", "differentiable")
 # In a checkpoint without our tag, each of these gives another optimizer away.
 _TELLTALE = ("betas", "amsgrad", "nesterov", "centered", "lr_in_momentum")
-# Every release has saved these with its tag.
+# A checkpoint with our tag has these.
 _OURS = ("decay_lr", "rounding_seed", "decay_style", "skipped_steps")
 
 
-class FusedRestorer(Restorer):
-    """`check` gives a group's settings as the step reads them, or raises. All groups agree on `shared`."""
+class _Expected(NamedTuple):
+    """What is the same for the like parameters of one saved group."""
 
-    def __init__(self, optimizer: Any, method: Method, check: Callable[[Group], Group], shared: Sequence[str]) -> None:
+    settings: Group
+    layouts: Mapping[str, StateLayout]
+    needed: list[str]  # the states that a parameter which has stepped must have
+    is_averaged: bool
+
+
+class FusedRestorer(Restorer):
+    """
+    Args:
+        check: Gives a group's settings as the step reads them, or raises.
+        shared: The settings that all groups agree on.
+        add_ons: With the values that leave them off. Those are not restored, so that a resumed run can turn one on.
+    """
+
+    def __init__(
+        self, optimizer: Any, method: Method, check: Callable[[Group], Group], shared: Sequence[str], add_ons: Group
+    ) -> None:
         super().__init__(optimizer)
-        self._shared = shared
+        self._shared, self._add_ons, self._optional = shared, add_ons, (*_OPTIONAL, *add_ons)
+        self._settings: dict[int, tuple[Source, Group]] = {}  # by the source's id, which stays its own while it is here
+        self._expected: dict[Hashable, _Expected] = {}
         self._method, self._name, self._check = method, method.owner, check
         self._style_of: Callable[[Group], str] = optimizer.decay_style_of
         self._once_there_is_room: list[tuple[Tensor, str, Callable[[Pinned], Group]]] = []
@@ -57,6 +84,7 @@ class FusedRestorer(Restorer):
             # The class that this one stands in for, inside a recipe. The tag is its name.
             saved = {key: value for key, value in saved.items() if key != "rule"}
         self.check_tag(saved, current)
+        saved = {key: value for key, value in saved.items() if value is not self._add_ons.get(key, ...)}
         if "rule" in saved:
             source = Source(self._read_tagged(plain(saved), current, request))
         else:
@@ -80,7 +108,7 @@ class FusedRestorer(Restorer):
 
     def _read_tagged(self, saved: Group, current: Group, request: Request) -> Group:
         expected = [*self.optimizer.defaults, *_OURS]
-        if lacking := [key for key in expected if key not in saved and key not in _ADDED_LATER]:
+        if lacking := [key for key in expected if key not in saved and key not in self._optional]:
             request.notes.append(f"the checkpoint lacks {', '.join(lacking)}, so the configured values stay")
         for field in saved.get(UNSCHEDULED, ()):
             if field not in saved and (key := "betas" if field.startswith("beta") else field) not in saved:
@@ -90,7 +118,7 @@ class FusedRestorer(Restorer):
     def _read_untagged(self, given: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
         defaults, foreign = self.optimizer.defaults, by_checkpoint(self._method.rule.name, given, sample)
         saved = foreign.settings(given) if foreign else dict(given)
-        optional = (*_ADDED_LATER, *foreign.attributes, *foreign.unsaved) if foreign else _ADDED_LATER
+        optional = (*self._optional, *foreign.attributes, *foreign.unsaved) if foreign else self._optional
         lacking = [key for key in defaults if key not in saved and key not in optional]
         odd = [key for key in _TELLTALE if key in saved and key not in defaults]
         if lacking or odd:
@@ -120,25 +148,32 @@ class FusedRestorer(Restorer):
         if len({self._style_of({**current, "decoupled_weight_decay": on}) for on in (True, False)}) == 1:
             saved.pop("decoupled_weight_decay", None)  # it is no switch here
 
+    def _expected_of(self, param: Tensor, source: Source) -> _Expected:
+        method, group, defaults = self._method, source.group, self.optimizer.defaults
+        if id(source) not in self._settings:
+            self._settings[id(source)] = source, self._check({**defaults, **group})
+        settings = self._settings[id(source)][1]
+        kind = id(source), param.dtype, param.ndim, param.is_cpu, settings["storage"].dtype_for(param)
+        if kind not in self._expected:
+            program = method.program(param, torch.float32, settings, 0)
+            configured = method.program(param, torch.float32, self._check({**group, **defaults}), 0)
+            needed = sorted(program.states.keys() & configured.states.keys() & method.rule.states.keys())
+            is_averaged = group.get("ema_decay") is not None and AVERAGE in program.states
+            self._expected[kind] = _Expected(settings, state_layouts(program.variant), needed, is_averaged)
+        return self._expected[kind]
+
     def read_state(self, saved: Mapping[str, Any], param: Tensor, source: Source, request: Request) -> Group:
         method, group = self._method, source.group
-        settings = self._check({**self.optimizer.defaults, **group})
-        rest = {key: value for key, value in source.respell(saved).items() if not (value is None or is_unsaved(value))}
-        if eight_bit_names(rest) and group.get("format_version") != FORMAT_WITH_8_BITS:
-            raise ValueError(
-                "the checkpoint's `format_version` says that it has no 8-bit codes, so these were not filled from it. "
-                "Load it into an optimizer with state_dtype='fp32', and that one's state_dict into this"
-            )
+        settings, layouts, needed, is_averaged = self._expected_of(param, source)
+        entries = source.respell(as_stored(saved)).items()
+        rest = {key: v for key, v in entries if isinstance(v, Tensor) or not (v is None or is_not_saved(v))}
         steps = self._steps_in(rest, settings, is_ours="rule" in group)
-        program = method.program(param, torch.float32, settings, 0)
-        configured = method.program(param, torch.float32, self._check({**group, **self.optimizer.defaults}), 0)
-        needed = program.states.keys() & configured.states.keys() & method.rule.states.keys()
-        lacking = sorted(name for name in needed if not holds(rest, name))
-        if group.get("ema_decay") is not None and AVERAGE in program.states and AVERAGE not in rest:
+        lacking = [name for name in needed if not holds(rest, name)]
+        if is_averaged and AVERAGE not in rest:
             request.notes.append(f"the checkpoint has `ema_decay` but no {AVERAGE}, which starts afresh")
 
         state = {"step": new_count(steps)}
-        for name, layout in state_layouts(program.variant).items():
+        for name, layout in layouts.items():
             held = {key: rest.pop(key) for key in (name, *eight_bit_keys(name)) if key in rest}
             is_add_on = name not in method.rule.states
             has_fallen_behind = is_add_on and name == AVERAGE and group.get("ema_decay") is None
@@ -172,29 +207,28 @@ class FusedRestorer(Restorer):
             self._pinned_sizes.append(pinned_size(layout, param))
             return held
         comes_from_host = all(local(value).is_cpu for value in held.values())
-        if comes_from_host and not local(param).is_cpu and holds(self.optimizer.state.get(param, {}), name):
+        if comes_from_host and not local(param).is_cpu and name in self.optimizer.state.get(param, {}):
             self._once_there_is_room.append((param, name, convert))  # a full device cannot hold the old and the new
             return held
         return convert(Pinned())
 
     def prepare(self, staged: Staged, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
-        def convert_all(waiting: list[tuple[Tensor, str, Callable[[Pinned], Group]]], pinned: Pinned) -> None:
+        def convert_all(
+            waiting: list[tuple[Tensor, str, Callable[[Pinned], Group]]], pinned: Pinned, states: Any
+        ) -> None:
             for param, name, convert in waiting:
                 if param in staged.state:
-                    new = convert(pinned)
-                    for key in (name, *eight_bit_keys(name)):
-                        staged.state[param].pop(key, None)
-                    staged.state[param].update(new)
+                    store(dict.fromkeys([name, *eight_bit_keys(name)]) | convert(pinned), param, states)
 
         self._keep_settings_that_shapes_need(staged)
         self._share_among_groups(staged)
-        convert_all(self._to_pin, Pinned(self._pinned_sizes))
+        convert_all(self._to_pin, Pinned(self._pinned_sizes), staged.state)
         hand_over = super().prepare(staged, checkpoint)
 
         def commit() -> None:
             hand_over()
             # The state is whole by now. Should this run out of memory after all, the next step would move the rest.
-            convert_all(self._once_there_is_room, Pinned())
+            convert_all(self._once_there_is_room, Pinned(), self.optimizer.state)
 
         return commit
 

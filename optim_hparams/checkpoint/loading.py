@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import glob
 import json
 import math
@@ -27,16 +28,17 @@ from .restorer import Misfit, Request, Restorer, Source, Staged
 _NEVER_RESTORED = (
     "params", "param_names", "format_version", "rule", "skipped_steps", "foreach", "fused", "capturable",
     "differentiable", "clip", "backend", "nonfinite", "max_skips", "name", "norm_window",
-    "skips_in_a_row", *STORAGE_KEYS,
+    "skips_in_a_row", "state_forms", *STORAGE_KEYS,
 )  # fmt: skip
 
+_MOST_REASONS = 10
 _HPARAMS_ADVICE = (
     "Pass {0}='config' to keep the configured values, or {0}='checkpoint' to take the saved ones without this warning"
 )
 _STRICT_ADVICE = "Where `load_state_dict` is yours to call, strict=False starts such state afresh"
 
 
-def load_checkpoint(
+def load_into(
     restorers: Sequence[Restorer],
     groups: Sequence[Group],
     state: MutableMapping[Any, Any],
@@ -82,7 +84,7 @@ class _Reader:
         self._states, self._saved_groups, self._groups = states, saved_groups, groups
         self._match, self._request = match, request
         self._found = dict(zip((id(param) for group in groups for param in group["params"]), match.found))
-        self._misfits: dict[str, list[str]] = {}  # each reason, with the parameters that start afresh for it
+        self._misfits: dict[str, list[Tensor]] = {}  # each reason, with the parameters that start afresh for it
         of_params = {key for group in saved_groups for key in group["params"]}
         self._other_state = copy.deepcopy({key: value for key, value in states.items() if key not in of_params})
 
@@ -116,7 +118,7 @@ class _Reader:
                 if saved:
                     staged.state[param] = restorer.read_state(saved, param, source, self._request)
             except Misfit as misfit:
-                self._start_afresh([param], misfit, self._cannot_load(param))
+                self._start_afresh([param], misfit, self._cannot_load(param) if self._request.strict else "")
             except ValueError as error:
                 raise ValueError(f"{self._cannot_load(param)}{error}") from None
         return source
@@ -149,7 +151,7 @@ class _Reader:
     def _start_afresh(self, params: Sequence[Tensor], misfit: Misfit, context: str, advice: str = "") -> None:
         if self._request.strict:
             raise ValueError(f"{context}{misfit}. {advice}{_STRICT_ADVICE}") from None
-        self._misfits.setdefault(str(misfit), []).extend(describe_param(self._groups, param) for param in params)
+        self._misfits.setdefault(str(misfit), []).extend(params)
 
     def leftovers(self) -> list[str]:
         """The warnings about state that is not loaded. With `strict=False` they are one."""
@@ -159,7 +161,11 @@ class _Reader:
         if self._match.unused:
             unused = listing(self._match.unused)
             notes.append(f"the checkpoint's state for {unused} belongs to no parameter and is dropped")
-        notes += [f"{listing(names, str)} will start fresh, since {why}" for why, names in self._misfits.items()]
+        describe, misfits = functools.partial(describe_param, self._groups), list(self._misfits.items())
+        for why, params in misfits[:_MOST_REASONS]:
+            notes.append(f"{listing(params, describe)} will start fresh, since {why}")
+        if others := sum(len(params) for _, params in misfits[_MOST_REASONS:]):
+            notes.append(f"so will {others} more")
         return notes if self._request.strict or not notes else ["; ".join(notes)]
 
 

@@ -103,6 +103,8 @@ def _by_name(names: list[str], saved_names: list[str], saved: list[Saved]) -> Ma
         found = list(map(lookup.get, ours))
         if len(lookup) == len(saved) and len(set(ours)) == len(ours) and found.count(None) < best.count(None):
             best = found
+        if None not in best:
+            break
     taken = set(best)
     missing = [name for name, entry in zip(names, best) if entry is None]
     return Match(best, missing, [name for name, entry in zip(saved_names, saved) if entry not in taken])

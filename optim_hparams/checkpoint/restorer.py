@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..params.coded_state import for_users
 from .format import Group
 
 
@@ -69,7 +70,8 @@ class Restorer(ABC):
         def commit() -> None:
             for group, new in zip(self.optimizer.param_groups, staged.groups):
                 group.update(new)
-            self.optimizer.state.update({**staged.other_state, **staged.state})
+            self.optimizer.state.update(staged.other_state)
+            self.optimizer.state.update({param: for_users(state) for param, state in staged.state.items()})
 
         return commit
 

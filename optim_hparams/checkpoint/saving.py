@@ -12,43 +12,36 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._callers import is_for_distributed_helper, is_for_distributed_load, is_for_distributed_wrapper
-from ..params.eight_bit import as_held, eight_bit_keys, eight_bit_names
+from .._torch import is_flattened_by_fsdp1
+from ..migrate.state_dicts import upgraded_group
+from ..params.coded_state import as_stored
+from ..params.eight_bit import eight_bit_keys, eight_bit_names
 from ..params.pinned import apart_from_its_slab
 from ..params.sharding import is_dtensor
-from ..params.state import STORAGE_KEYS, as_floats
-from .format import FORMAT_WITH_8_BITS, MEMBERS_OWN_KEYS, Group, is_unsaved, unsaved
+from ..params.state import as_floats
+from .format import MEMBERS_OWN_KEYS, Group, forms_in
 
 
-def fused_checkpoint(optimizer: Optimizer, add_ons: Mapping[str, Any]) -> dict[str, Any]:
-    """`add_ons` has the values that leave them off. They are then not saved, so that a resumed run can turn them on."""
-    will_be_resharded = is_for_distributed_helper()
-    states = {key: _without_slabs(_to_save(own, key, will_be_resharded), key) for key, own in optimizer.state.items()}
+def fused_checkpoint(optimizer: Optimizer) -> dict[str, Any]:
+    states = {key: _without_slabs(_to_save(state, key), key) for key, state in optimizer.state.items()}
+    for group in optimizer.param_groups:
+        group["state_forms"] = forms_in(map(states.get, group["params"]))
     bare = Optimizer.__new__(Optimizer)  # for torch's packing, without the optimizer's hooks
     bare.__setstate__({"defaults": {}, "state": states, "param_groups": optimizer.param_groups})
-    checkpoint = bare.state_dict()
-    has_codes = any(isinstance(state, Mapping) and eight_bit_names(state) for state in checkpoint["state"].values())
-    for group in checkpoint["param_groups"]:
-        group.update({name: unsaved() for name, off in add_ons.items() if name in group and group[name] is off})
-        group.update({key: unsaved() for key in STORAGE_KEYS if key in group and key not in optimizer.defaults})
-        if has_codes:
-            group["format_version"] = FORMAT_WITH_8_BITS
-    if isinstance(optimizer, torch.optim.AdamW):
-        _hide(checkpoint, "decoupled_weight_decay")
-    return checkpoint
+    return bare.state_dict()
 
 
-def _to_save(state: Any, param: Any, will_be_resharded: bool) -> Any:
+def _to_save(state: Any, param: Any) -> Any:
     """8-bit blocks follow each rank's shard, so they cannot be cut anew. bf16 holds the same values exactly."""
-    if not isinstance(state, Mapping) or not (names := eight_bit_names(state)):
+    if not isinstance(state, Mapping) or not (names := eight_bit_names(state := as_stored(state))):
         return state
-    held = as_held(state, param)
+    saved = dict(state)
     for name in names:
-        if name in held or will_be_resharded or is_dtensor(param):  # the first, if floats were assigned
-            held[name] = as_floats(name, held, torch.bfloat16)
+        if name in saved or is_dtensor(param) or is_flattened_by_fsdp1(param):  # the first, if floats were assigned
+            saved[name] = as_floats(name, saved, torch.bfloat16)
             for key in eight_bit_keys(name):
-                del held[key]
-    return held
+                del saved[key]
+    return saved
 
 
 def _without_slabs(state: Any, param: Any) -> Any:
@@ -58,25 +51,12 @@ def _without_slabs(state: Any, param: Any) -> Any:
     return {**state, **{key: apart_from_its_slab(state[key]) for key in offloaded}} if offloaded else state
 
 
-def hide_group_names(optimizer: Optimizer, checkpoint: dict[str, Any]) -> None:
-    _hide(checkpoint, "name")
-
-
 def keep_group_names(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Before the load of another library's optimizer, which replaces its groups with the saved ones."""
     groups = list(checkpoint.get("param_groups", ()))
     for number, (own, saved) in enumerate(zip(optimizer.param_groups, groups)):
-        if "name" in own and is_unsaved(saved.get("name", unsaved())):
-            groups[number] = {**saved, "name": own["name"]}
+        groups[number] = upgraded_group(saved) | {key: own[key] for key in ("name",) if key in own}
     return {**checkpoint, "param_groups": groups}
-
-
-def _hide(checkpoint: dict[str, Any], key: str) -> None:
-    """For a key that is never restored, and that would make an earlier release's checkpoint fail to load."""
-    if is_for_distributed_helper() or is_for_distributed_load() or is_for_distributed_wrapper():
-        for group in checkpoint["param_groups"]:
-            if key in group:
-                group[key] = unsaved()
 
 
 def joined_checkpoint(members: Sequence[Optimizer], groups: Sequence[Group]) -> dict[str, Any]:

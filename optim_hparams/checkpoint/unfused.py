@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from .._numbers import plain
 from .._torch import holds_hooks
+from ..migrate.state_dicts import is_not_saved
 from ..params.widening import to_widen, widened
 from .format import MEMBERS_OWN_KEYS, Group
 from .restorer import Misfit, Request, Restorer, Source, Staged
@@ -43,6 +44,7 @@ class UnfusedRestorer(Restorer):
         return Source(plain(saved))
 
     def read_state(self, saved: Mapping[str, Any], param: Tensor, source: Source, request: Request) -> Group:
+        saved = {key: value for key, value in saved.items() if not is_not_saved(value) or isinstance(value, Mapping)}
         shapes = _shapes(saved)
         if shapes and param.shape not in shapes.values():  # it is factored or packed, or else another parameter's
             for name, shape in self._shapes_after_a_step(param, source.group).items():

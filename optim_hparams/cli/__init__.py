@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from .._errors import ConfigError, printable, unknown
+from .._errors import CheckpointError, ConfigError, printable, unknown
 from ..optim import BackendError, NonFiniteGradientError, TooManySkipsError
 from ..trainer.loop import DivergedError
-from . import doctor, explain, listing, schema, show, template, train
+from . import doctor, explain, listing, migrate, schema, show, template, train
 
 _COMMANDS: dict[str, Any] = {
     "list": listing,
@@ -23,7 +23,17 @@ _COMMANDS: dict[str, Any] = {
     "schema": schema,
     "doctor": doctor,
     "train": train,
+    "migrate": migrate,
 }
+_EXPECTED = (
+    ConfigError,
+    CheckpointError,
+    BackendError,
+    NonFiniteGradientError,
+    TooManySkipsError,
+    DivergedError,
+    OSError,
+)
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -65,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # the reader, such as `head`, has all that it wants
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 0
-        except (ConfigError, BackendError, NonFiniteGradientError, TooManySkipsError, DivergedError, OSError) as error:
+        except _EXPECTED as error:
             print(f"error: {printable(str(error))}", file=sys.stderr)
             return 2
         except KeyboardInterrupt:

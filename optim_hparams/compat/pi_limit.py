@@ -13,6 +13,7 @@ from .._numbers import FINITE, number
 from ..groups.inventory import take_inventory
 from ..groups.layers import end_layers
 from ..hparams import ParamGroupsHparams, SGDHparams
+from ..migrate import pickles
 from ..optim import SGD, Clip
 from ..optim.combined import Combined
 from ..recipe import Recipe
@@ -134,12 +135,7 @@ class InfSGD:
         self.model.zero_grad()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_sgd" not in state:
-            vars(self).update(state)
-            return
-        clip = Clip("per_param" if state["_per_param"] else "norm", _threshold(state["gclip"]))  # pickled by 0.1.0
-        self._set_up(state["_model"], state["_sgd"], state["_groups"], clip)
-        self.lr = state["lr"]
+        vars(self).update(pickles.of_inf_sgd(state))
 
 
 class _ModuleSGD(_AssignableThreshold, SGD, InfSGD):
@@ -154,7 +150,7 @@ class _ModuleSGD(_AssignableThreshold, SGD, InfSGD):
         """The groups follow from the arguments, so assigning one plans them again."""
         if name in ("model", "wd", "momentum", *_MULTIPLIERS):
             if "model" not in vars(self):
-                raise AttributeError(f"{name} cannot be assigned: 0.1.0 pickled this optimizer without its model")
+                raise AttributeError(f"{name} cannot be assigned: this optimizer was pickled without its model")
             own = {**vars(self), name: value}
             sgd = SGDHparams(lr=self.lr, momentum=own["momentum"], weight_decay=own["wd"])
             planned = _planned(own["model"], sgd, ParamGroupsHparams(**{key: own[key] for key in _MULTIPLIERS}))

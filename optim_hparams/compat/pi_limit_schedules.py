@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from .._errors import ConfigError
+from ..migrate import pickles
 from ..schedules import shapes
 from ..schedules.shapes import Schedule
 
@@ -140,10 +141,7 @@ class InfMultiStepLR:
             group["lr"] *= factor
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_schedule" in state:  # pickled by 0.1.0
-            _, self._first_lr, shape = state["_schedule"].args
-            self.gamma, self.milestones = shape.args
+        vars(self).update(pickles.of_inf_multi_step_lr(state))
 
 
 class MultiStepGClip(_Counter):

@@ -67,9 +67,9 @@ def layer_sum_pass(real: torch.dtype) -> Pass:
 
 
 @functools.cache
-def conversion(source: torch.dtype, target: torch.dtype) -> Pass:
+def conversion(source: torch.dtype, target: torch.dtype, is_stochastic: bool) -> Pass:
     """A pass that copies the state "source" into the state "target"."""
-    stores = storage.written("target", target, storage.read("source", source), stream=None)
+    stores = storage.written("target", target, storage.read("source", source), stream=0 if is_stochastic else None)
     return make_pass(torch.float32, Per.ELEMENT, stores, {}, lambda value: None)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import argparse
 import functools
-import inspect
+import gc
 import re
 import sys
 import warnings
@@ -60,11 +60,9 @@ class _FileAction(argparse._StoreAction):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        frame = inspect.currentframe() if name == "container" and self.on_adoption else None
-        while frame is not None and frame.f_code.co_name != "_add_container_actions":
-            frame = frame.f_back
-        if frame is not None and self.on_adoption is not None:
-            self.on_adoption(frame.f_locals["self"])
+        if name == "container" and self.on_adoption is not None:  # a group, which does not refer to its parser
+            parsers = (found for found in gc.get_objects() if issubclass(type(found), argparse.ArgumentParser))
+            self.on_adoption(next(parser for parser in parsers if value in vars(parser).get("_action_groups", ())))
 
 
 def _take_over(parser: argparse.ArgumentParser, file_flags: list[str], lookup: Lookup) -> None:

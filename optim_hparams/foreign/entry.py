@@ -30,6 +30,7 @@ class Foreign:
         unused: Keys of its groups that change no result, or that `implied` or `state` reads.
         attributes: Settings of ours that it keeps on the object, and does not save.
         unsaved: Settings of ours that it lacks, and that may have any value when its state is loaded.
+        first_beta: The setting of ours that it keeps as `betas[0]`, if we have no `betas`.
         in_trainer: A pattern for its names in transformers' `optim`, without `paged_` and the bits.
         held: From the optimizer itself to how it holds its state.
         state: From a parameter's state and its group to our state, in floats.
@@ -46,6 +47,7 @@ class Foreign:
     unused: tuple[str, ...] = ()
     attributes: tuple[str, ...] = ()
     unsaved: tuple[str, ...] = ()
+    first_beta: str | None = None
     in_trainer: str | None = None
     held: Callable[[Any], Held] = lambda optimizer: Held({})
     state: Callable[[State, Group], State] = lambda state, group: state

@@ -82,12 +82,13 @@ TABLE = (
     Foreign(
         "bitsandbytes", f"SGD{_BITS}", "sgd", "sgd", _bnb(lambda betas, eps: betas[1] == 0 == eps),
         implied=lambda group: {"momentum": group["betas"][0], "dampening": 0.0, "nesterov": False},
-        unused=("betas", "eps"), state=states.from_bnb("momentum_buffer"), held=objects.by_bitsandbytes,
+        unused=("betas", "eps"), first_beta="momentum",
+        state=states.from_bnb("momentum_buffer"), held=objects.by_bitsandbytes,
     ),
     Foreign(
         "bitsandbytes", f"RMSprop{_BITS}", "rmsprop", "rmsprop", _bnb(lambda betas, eps: betas[0] > 0 < eps),
         implied=lambda group: {"alpha": group["betas"][0], "momentum": 0.0, "centered": False},  # it never uses its own
-        unused=("betas",), state=states.from_bnb("square_avg"),
+        unused=("betas",), first_beta="alpha", state=states.from_bnb("square_avg"),
         held=objects.by_bitsandbytes, in_trainer="rmsprop_bnb",
     ),
     *(

@@ -14,6 +14,7 @@ import yahp
 
 from .._decode import decode
 from .._errors import ConfigError, brief, fold, under, unknown
+from ..migrate import pickles
 
 TRUE_TYPE = "true type"  # in the metadata of a field whose type yahp does not take
 
@@ -29,6 +30,9 @@ class CheckedHparams(yahp.Hparams):
         for name in annotations_of(type(self)):
             with under(name):
                 setattr(self, name, self._decode(name, getattr(self, name)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = pickles.of_dataclass(type(self), state)
 
     @classmethod
     def _decode(cls, name: str, value: Any) -> Any:

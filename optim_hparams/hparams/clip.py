@@ -46,9 +46,6 @@ class ClipHparams(CheckedHparams):
         checked = Clip(self.type, self.threshold, self.exclude, self.spike_sigma, self.spike_window, self.across)
         self.type, self.across = checked.type, checked.across  # type: ignore[assignment]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"split": [], **state})  # an earlier release's pickle lacks it
-
     def initialize_object(self) -> Clip:
         """The plain `Clip` for an optimizer with named parameters. Only a recipe's scheduler applies `scheduler`."""
         spikes = self.spike_sigma, self.spike_window

@@ -19,7 +19,6 @@ from .registration import optimizer_registry
 # ruff: noqa: UP045  # yahp takes no `X | None`
 
 _SELECTORS = ("match", "regex", "type", "ndim", "kind", "exclude")
-_LATER_KEYS = ("optional", "offload")  # a registered optimizer's field of such a name keeps its meaning
 
 
 @dataclass
@@ -146,7 +145,7 @@ class Grouping:
         # Without an optimizer of its own, which one a rule meets is known only once there is a model.
         candidates = [self.optimizers[own]] if own else list(self.optimizers.values())
         owner_of = {field: hparams for hparams in reversed(candidates) for field in annotations_of(type(hparams))}
-        rule_keys = [key for key in annotations_of(RuleHparams) if key not in _LATER_KEYS or key not in owner_of]
+        rule_keys = list(annotations_of(RuleHparams))
         values = read_keys(data, [*rule_keys, "optimizer", *owner_of])
         rule = RuleHparams(**{key: values[key] for key in rule_keys if key in values})
         settings = {}

@@ -16,6 +16,7 @@ from ..compiler.trace import state_layouts
 from ..groups.plan import GroupPlan, ParamPlan
 from ..groups.spec import OptimizerSpec
 from ..optim.options import defaults_of
+from ..params.coded_state import as_stored
 from ..params.state import Storage
 from ..rules.value import Per
 from ..schedules import fields
@@ -78,7 +79,9 @@ def state_bytes(
                 if hparams._is_fused():
                     raise
                 return None, 0
-        sizes = {key: value.nbytes for key, value in optimizer.state[param].items() if isinstance(value, Tensor)}
+        sizes = {
+            key: value.nbytes for key, value in as_stored(optimizer.state[param]).items() if isinstance(value, Tensor)
+        }
         on_host = sum(sizes.get(key, 0) for key in _offloaded_keys(optimizer)) if options else 0
         return sum(sizes.values()) - on_host, on_host
 

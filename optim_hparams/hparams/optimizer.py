@@ -17,7 +17,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._errors import ConfigError, unknown
 from .._numbers import number, plain
-from ..checkpoint.saving import hide_group_names, keep_group_names
+from ..checkpoint.saving import keep_group_names
 from ..groups.spec import OptimizerSpec
 from ..optim import FusedOptimizer, recording
 from ..optim.clip import as_clip
@@ -78,7 +78,6 @@ class OptimizerHparams(CheckedHparams):
         if (clip and clip.is_on) or nonfinite in ("skip", "raise") or is_held or rounds or options.get("max_skips"):
             return Combined([optimizer], clip, nonfinite, max_skips=options.get("max_skips"), rounding=rounding)
         optimizer.recording = functools.partial(_recording, weakref.ref(optimizer))  # type: ignore[attr-defined]
-        optimizer.register_state_dict_post_hook(hide_group_names)
         optimizer.register_load_state_dict_pre_hook(keep_group_names)
         return optimizer
 

@@ -303,11 +303,6 @@ class AdamWScheduleFreeHparams(FusedHparams):
     weight_lr_power: float = auto(AdamWScheduleFree, "weight_lr_power")
 
 
-# Programs may have registered these names before they were built in, so a registration takes them over.
-YIELDING: dict[str, type[OptimizerHparams]] = {
-    "prodigy": ProdigyHparams,
-    "adamw_schedule_free": AdamWScheduleFreeHparams,
-}
 BUILT_IN: dict[str, type[OptimizerHparams]] = {
     "adam": AdamHparams,
     "adamw": AdamWHparams,
@@ -325,5 +320,6 @@ BUILT_IN: dict[str, type[OptimizerHparams]] = {
     "adafactor": AdafactorHparams,
     "adafactor_hf": AdafactorHFHparams,
     "ademamix": AdEMAMixHparams,
-    **YIELDING,
+    "prodigy": ProdigyHparams,
+    "adamw_schedule_free": AdamWScheduleFreeHparams,
 }

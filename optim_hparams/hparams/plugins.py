@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._errors import fold
@@ -20,12 +20,9 @@ if TYPE_CHECKING:
 class OpenRegistry(Registry[Entry]):
     """A subclass says in `_as_entry` what may be registered."""
 
-    def __init__(
-        self, what: str, entry_point_group: str, built_in: dict[str, type[Entry]], yielding: Iterable[str] = ()
-    ) -> None:
-        """A registration or a plugin may take over each of the `yielding` keys, once."""
+    def __init__(self, what: str, entry_point_group: str, built_in: dict[str, type[Entry]]) -> None:
         super().__init__(what)
-        self._yielding = set(yielding)
+        self._built_in = set(built_in)
         self._entry_point_group = entry_point_group
         self._sources: dict[str, str] = {}
         self._plugins: list[str] | None = None  # until the entry points have been read
@@ -39,17 +36,16 @@ class OpenRegistry(Registry[Entry]):
     def _register(self, name: str, cls: Any) -> type[Entry]:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]*", name):
             raise ValueError(f"a name is a letter and then letters, digits, _ or -; got {name!r}")
-        if name in self and self._key(name) not in self._yielding:
+        if name in self and self._key(name) not in self._built_in:
             raise ValueError(self._clash(self._key(name)))
         entry = self._as_entry(name, cls)
-        self._give_up(name)
+        if name in self:
+            key = self._key(name)
+            warnings.warn(f"{cls.__name__} replaces the built-in {key!r} in this program", stacklevel=4)
+            self._built_in.remove(key)
+            del self._keys[fold(name)], self._loaders[key], self._loaded[key], self._sources[key]
         self._add_class(name, entry, cls.__module__.partition(".")[0])
         return entry
-
-    def _give_up(self, name: str) -> None:
-        if (key := self._keys.get(fold(name))) in self._yielding:
-            self._yielding.remove(key)
-            del self._keys[fold(name)], self._loaders[key], self._loaded[key], self._sources[key]
 
     def __iter__(self) -> Iterator[str]:
         """Broken plugins are left out with a warning, so that what is listed can be looked up."""
@@ -79,7 +75,6 @@ class OpenRegistry(Registry[Entry]):
 
     def _add_plugin(self, entry_point: EntryPoint, plugins: list[str]) -> None:
         key = entry_point.name
-        self._give_up(key)
         if fold(key) not in self._keys:
             self._add(key, functools.partial(self._load_plugin, entry_point))
             self._sources[key] = entry_point.dist.name if entry_point.dist else entry_point.module

@@ -13,7 +13,7 @@ from .._errors import fold
 from ..optim import FusedOptimizer
 from . import other_libraries
 from .optimizer import FusedHparams, OptimizerHparams
-from .optimizers import BUILT_IN, YIELDING
+from .optimizers import BUILT_IN
 from .plugins import OpenRegistry, require_dataclass
 from .registry import RegistryError
 from .signature import fields_of
@@ -23,7 +23,7 @@ ENTRY_POINT_GROUP = "optim_hparams.optimizers"
 
 class OptimizerRegistry(OpenRegistry[OptimizerHparams]):
     def __init__(self) -> None:
-        super().__init__("optimizer", ENTRY_POINT_GROUP, BUILT_IN, YIELDING)
+        super().__init__("optimizer", ENTRY_POINT_GROUP, BUILT_IN)
         for name in other_libraries.TORCH:
             self._add_lazy(name, "torch.optim", "torch")
         for name in other_libraries.TORCH_OPTIMIZER:

@@ -71,9 +71,6 @@ class SchedulerHparams(CheckedHparams):
         self._require_at_least(1, "t_mult")
         self.field = "lr" if fold(self.field) == "lr" else self.field
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = {"only": [], **state}  # 0.1.0 had no `only`, and a list has no default on the class
-
     def factor(self, step: float, run: Run) -> float:
         """The factor for update number `step`, once the warm-up is over."""
         raise NotImplementedError(f"{type(self).__name__} is built in: use the scheduler's `factor`")

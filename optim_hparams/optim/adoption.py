@@ -63,10 +63,13 @@ def adopt(optimizer: Optimizer, **options: Unpack[Options]) -> ClippingOptimizer
     if inner is not optimizer:
         raise ConfigError(f"{type(optimizer).__name__} is a wrapper: adopt its optimizer before a trainer wraps it")
     try:
-        ours = _equivalent(optimizer, _entry_for(optimizer), options)
+        ours = _equivalent(optimizer, entry := _entry_for(optimizer), options)
     except ValueError as error:
         raise ConfigError(f"cannot adopt {type(optimizer).__module__}.{type(optimizer).__name__}: {error}") from None
+    betas = [group.get("betas") for group in optimizer.param_groups]
     _hand_over(optimizer, ours)
+    if entry.first_beta is not None:
+        _follow_first_beta(ours, entry.first_beta, betas)
     return ours
 
 
@@ -120,7 +123,11 @@ def _equivalent(optimizer: Optimizer, entry: Foreign, options: Mapping[str, Any]
         if value := next(filter(None, (group.get(key) for group in groups)), None):
             raise ValueError(f"it has {key}={brief(value)}, which our {entry.key} lacks")
     if any(optimizer.state.values()):
-        ours.load_state_dict(optimizer.state_dict(), hparams="config")
+        bare = object.__new__(type(optimizer))  # without the hooks, which are for real saves
+        vars(bare).update({name: {} if holds_hooks(name) else value for name, value in vars(optimizer).items()})
+        ours.load_state_dict(bare.state_dict(), hparams="config")
+        for group, original in zip(ours.param_groups, optimizer.param_groups):
+            group["lr"] = original["lr"]  # which may be a tensor that its owner fills
     if held.is_paged and "offload" not in options:
         warnings.warn("the state is no longer paged. The option `offload` keeps it in host memory", stacklevel=3)
     return ours
@@ -144,3 +151,16 @@ def _hand_over(original: Optimizer, ours: FusedOptimizer) -> None:
     vars(original).update(
         {STEPPED: True}, step=refuse, state_dict=refuse, load_state_dict=refuse, add_param_group=refuse
     )
+
+
+def _follow_first_beta(optimizer: FusedOptimizer, setting: str, betas: list[Any]) -> None:
+    """A cyclic scheduler that was made for the original goes on writing `betas`."""
+    for group, pair in zip(optimizer.param_groups, betas):
+        group["betas"] = pair
+
+    def follow(optimizer: Optimizer, *_: Any) -> None:
+        for number, group in enumerate(optimizer.param_groups[: len(betas)]):
+            if group["betas"] != betas[number]:
+                betas[number], group[setting] = group["betas"], group["betas"][0]
+
+    optimizer.register_step_pre_hook(follow)

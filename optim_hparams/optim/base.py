@@ -18,10 +18,11 @@ from .._callers import is_built_inside_zero
 from .._errors import ConfigError, under
 from .._numbers import number, whole_number
 from .._torch import disable_dynamo, holds_hooks, hooks_of, is_step_watched
-from ..checkpoint.loading import load_checkpoint
+from ..checkpoint.loading import load_into
 from ..checkpoint.restorer import Request, Restorer
-from ..checkpoint.saving import hide_group_names
 from ..compiler.averaging import AVERAGE, OF_BUFFER
+from ..migrate import pickles
+from ..params.coded_state import for_users
 from ..params.flattening import BY_REPLACING, Outlines
 from ..params.record import Record
 from ..step.binding import Binding
@@ -70,7 +71,7 @@ class ClippingOptimizer(Optimizer):
     _max_skips: int | None = None
     _trainers_clip: Clip | None = None  # what a trainer last gave it, so that the next one can tell
     _reports_norm = False  # whether to measure `grad_norm` even where nothing else needs it
-    _whose_hparams: str | None = None  # what `load_state_dict` takes for `hparams` if it is not told
+    _resume_policy: str | None = None  # what `load_state_dict` takes for `hparams` if it is not told
     _hparams_keyword: str | None = "hparams"  # the argument by which the user can choose that, if there is one
     _shows_averages = False
     _buffers = Buffers()
@@ -320,7 +321,6 @@ class ClippingOptimizer(Optimizer):
                 pre_hook(self)
             self._note_skip_state()
             checkpoint = self._checkpoint()
-        hide_group_names(self, checkpoint)
         for post_hook in hooks_of(self, "state_dict_post"):
             checkpoint = post_hook(self, checkpoint) or checkpoint
         return checkpoint
@@ -350,7 +350,7 @@ class ClippingOptimizer(Optimizer):
         with self._stepper.at_rest(self.param_groups, "load_state_dict()"), torch.no_grad():
             clip = self.clip.threshold if self.clip is not None and self.clip.type == "norm" else None
             request = Request(
-                hparams or self._whose_hparams,
+                hparams or self._resume_policy,
                 strict,
                 rename,
                 clip,
@@ -358,7 +358,7 @@ class ClippingOptimizer(Optimizer):
                 self._buffers.floats(),
                 self._rule_optimizers,
             )
-            load_checkpoint(self._restorers(), self.param_groups, self.state, state_dict, request, self._recall)
+            load_into(self._restorers(), self.param_groups, self.state, state_dict, request, self._recall)
             self._note_skip_state()
         for post_hook in hooks_of(self, "load_state_dict_post"):
             post_hook(self)
@@ -374,12 +374,16 @@ class ClippingOptimizer(Optimizer):
             self._clipping.follow(self.param_groups)
             for member in self._members_that_are_fused():
                 member._in_flight.wait()
-            return {**copyable_attributes(self), "_clip": self.clip, "_memory": self._skip_state()}
+            return {**copyable_attributes(self), "_clip": self.clip, "_saved_skip_state": self._skip_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = pickles.of_optimizer(state) if "_clip" in state else state
+        attributes = {key: value for key, value in state.items() if key not in ("_clip", "_saved_skip_state")}
         # Skip the version of torch.optim.AdamW and its like, which would rewrite the groups and the counts.
-        Optimizer.__setstate__(self, {key: value for key, value in state.items() if key not in ("_clip", "_memory")})
+        Optimizer.__setstate__(self, attributes)
         if "_clip" in state:
             self._stepper, self._clipping, self._outlines = Stepper(), Clipping(), Outlines()
             self._clipping.assign(state["_clip"], self.param_groups)
-            self._stepper.skips = SkipState.read(state.get("_memory", {}))
+            self._stepper.skips = SkipState.read(state.get("_saved_skip_state", {}))
+            states = state.get("state", {})
+            states.update({param: for_users(entries) for param, entries in states.items()})

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import ConfigError
-from ..checkpoint.format import FORMAT_VERSION
+from ..checkpoint.format import tags_for
 from ..checkpoint.restorer import Restorer
 from ..checkpoint.saving import joined_checkpoint
 from ..checkpoint.unfused import UnfusedRestorer
@@ -122,8 +122,7 @@ class Combined(ClippingOptimizer):
                 member.state = self.state
             for group in () if isinstance(member, FusedOptimizer) else member.param_groups:
                 if "rule" not in group:
-                    tags = {"rule": _tag_of(member), "format_version": FORMAT_VERSION, "skipped_steps": 0}
-                    group.update({**member.defaults, **tags, **group})
+                    group.update({**member.defaults, **tags_for(_tag_of(member)), **group})
         return members
 
     def _share_out(self, groups: list[dict[str, Any]], owners: dict[int, Optimizer]) -> None:
@@ -183,8 +182,7 @@ class Combined(ClippingOptimizer):
         return {**super().__getstate__(), "attributes": list(map(copyable_attributes, self._hand_out()))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        groups = [group for member in state["_members"] for group in member.param_groups]  # 0.1.0 kept no list
-        super().__setstate__({"_groups": groups, **{key: value for key, value in state.items() if key != "attributes"}})
+        super().__setstate__({key: value for key, value in state.items() if key != "attributes"})
         for member, attributes in zip(self._members, state["attributes"]):
             if not isinstance(member, ClippingOptimizer):
                 vars(member).update({**attributes, **vars(member)})

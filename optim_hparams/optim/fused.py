@@ -15,7 +15,7 @@ from .._callers import is_built_inside_zero
 from .._errors import ConfigError, brief, nearest, unknown
 from .._numbers import plain
 from .._torch import TAKES_LOSS_SCALE
-from ..checkpoint.format import FORMAT_VERSION
+from ..checkpoint.format import tags_for
 from ..checkpoint.fused import FusedRestorer
 from ..checkpoint.restorer import Restorer
 from ..checkpoint.saving import fused_checkpoint
@@ -161,7 +161,7 @@ class FusedOptimizer(ClippingOptimizer):
                 name, self.param_groups[0].get(name, first) if name in self.rule.once and self.param_groups else first
             )
         style = self.decay_style_of(group)
-        group.update(format_version=FORMAT_VERSION, rule=self.rule.name, decay_style=style, skipped_steps=0)
+        group.update(tags_for(self.rule.name), decay_style=style)
         group.update(_checked_params(given["params"], group.get("param_names")))
         for index, param in enumerate(group["params"]):
             if isinstance(param, Tensor) and (problem := self._shape_problem(group, param.shape)):
@@ -241,12 +241,12 @@ class FusedOptimizer(ClippingOptimizer):
     def _restorers(self) -> list[Restorer]:
         self._groups()
         check = lambda group: self._settings(self._validate(group))  # noqa: E731
-        return [FusedRestorer(self, self._method(), check, self._same_in_all_groups)]
+        return [FusedRestorer(self, self._method(), check, self._same_in_all_groups, _ADD_ONS)]
 
     def _checkpoint(self) -> dict[str, Any]:
         for group in self._groups():
             group["decay_style"] = self.decay_style_of(group)
-        return fused_checkpoint(self, _ADD_ONS)
+        return fused_checkpoint(self)
 
     @classmethod
     def _shape_problem(cls, group: Mapping[str, Any], shape: Sequence[int]) -> str | None:
@@ -289,10 +289,6 @@ class FusedOptimizer(ClippingOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._binding, self._in_flight = None, InFlight()
-        # An earlier release's pickle lacks what has been added since.
-        self._options = {**_OF_STORAGE, **self._options}
-        for settings in (self.defaults, *self.param_groups):
-            settings.update({name: off for name, off in _ADD_ONS.items() if name not in settings})
 
 
 @functools.cache

@@ -114,18 +114,6 @@ class Lamb(FusedOptimizer, torch_optimizer.Lamb):
         super().__init__(params, {**defaults, **switches}, **options)
 
 
-def _in_every_group(key: str) -> property:
-    def assign(optimizer: Lamb, value: Any) -> None:
-        for settings in (optimizer.defaults, *optimizer.param_groups):
-            settings[key] = value
-
-    return property(lambda optimizer: optimizer.defaults[key], assign)
-
-
-for _key in ("clamp_value", "adam", "debias"):  # torch-optimizer keeps these as attributes
-    setattr(Lamb, _key, _in_every_group(_key))
-
-
 class LARS(sgd.WithMomentum, torch_optimizer.LARS):
     """LARS: SGD with a step that is proportional to each tensor's norm.
 

@@ -14,10 +14,11 @@ from ..backends.batch import reduced_shape
 from ..backends.memory import is_dense, repeats_elements, same_order
 from ..compiler import storage
 from ..compiler.averaging import OF_BUFFER
-from ..compiler.program import BLOCK, HALF_DTYPES, StateLayout
+from ..compiler.program import HALF_DTYPES, StateLayout
 from ..rules.rule import Group, Rule
 from ..rules.value import Per
-from .eight_bit import Decoded, as_held, check_eight_bit, decode, eight_bit_keys, encode
+from .coded_state import CodedState, for_users
+from .eight_bit import LEAST_FOR_8_BITS, check_eight_bit, decode, eight_bit_keys, encode, new_scales
 from .operands import describe, has_values, local, require_memory
 from .pinned import Pinned, Size
 from .sharding import is_dtensor, placed_like, sharded_like
@@ -25,10 +26,9 @@ from .sharding import is_dtensor, placed_like, sharded_like
 Layouts = Mapping[str, StateLayout]
 
 IN_FP32 = "fp32_state"  # the key of a group that lists the positions of parameters which are exempt from 8-bit state
-STORAGE_KEYS = ("rounding", "state_dtype", "offload", IN_FP32)  # a group's, which no checkpoint holds
+STORAGE_KEYS = ("rounding", "state_dtype", "offload", IN_FP32)  # a group's, which no checkpoint restores
 STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "8bit": torch.uint8}
 FP32_COUNTS_BELOW = 2**24
-_LEAST_FOR_8BIT = 4096  # elements. Smaller tensors, such as biases and norms, are few and sensitive
 
 
 class Storage(NamedTuple):
@@ -50,7 +50,7 @@ class Storage(NamedTuple):
         weight, option = local(param), self.state_dtype
         if param.is_complex() and option != "auto":
             raise ValueError(f"state_dtype={option} cannot hold the state of a complex parameter")
-        if option == "8bit" and (param.numel() < _LEAST_FOR_8BIT or not is_dense(weight) or id(param) in self.in_fp32):
+        if option == "8bit" and (param.numel() < LEAST_FOR_8_BITS or not is_dense(weight) or id(param) in self.in_fp32):
             return torch.float32
         if option != "auto":
             return STATE_DTYPES[option]
@@ -111,6 +111,8 @@ def new_count(steps: float) -> Tensor:
 def state_shape(layout: StateLayout, shape: torch.Size, group: Group) -> tuple[int, ...]:
     if layout.shape is not None or layout.per is None:
         return tuple(layout.shape(group, shape))  # type: ignore[misc]
+    if layout.per == Per.ELEMENT:
+        return tuple(shape)
     sizes = enumerate(reduced_shape(shape, layout.per))
     return tuple(size for dim, size in sizes if layout.keepdim or layout.per.varies_along(dim, len(shape)))
 
@@ -139,7 +141,7 @@ def _sources(layouts: Layouts, param: Tensor, held: Group, group: Group) -> dict
 def wanted_on_host(layouts: Layouts, param: Tensor, state: Mapping[str, Any], group: Group) -> list[Size]:
     """What `missing_state` will take of its `pinned`."""
     on_host = {name: layout for name, layout in layouts.items() if is_on_host(layout, param, group)}
-    return [pinned_size(on_host[name], param) for name in _sources(on_host, param, as_held(state, param), group)]
+    return [pinned_size(on_host[name], param) for name in _sources(on_host, param, state, group)]
 
 
 def missing_state(
@@ -147,37 +149,29 @@ def missing_state(
 ) -> dict[str, Any]:
     """The entries that `state` needs before a pass can run on it. None marks an entry to remove."""
     new: dict[str, Any] = {}
-    held = as_held(state, param)
-    sources = _sources(layouts, param, held, group)
-    for name, layout in layouts.items():
-        keys, is_8bit = eight_bit_keys(name), layout.dtype == torch.uint8
-        if name in sources:
-            new |= dict.fromkeys(key for key in (name, *keys) if key in state)
-            new |= converted(name, layout, param, sources[name], group, pinned)
-        elif is_8bit and not _shows_the_codes(state.get(name), held[keys[0]], held[keys[1]], param):
-            new[name] = Decoded(held[keys[0]], held[keys[1]], id(param))
-        elif not is_8bit and state[name] is not held[name]:  # it was another state's `Decoded`
-            new[name] = held[name]
+    for name, source in _sources(layouts, param, state, group).items():
+        new |= dict.fromkeys(key for key in (name, *eight_bit_keys(name)) if key in state)
+        new |= converted(name, layouts[name], param, source, group, pinned)
     return new
 
 
-def store(new: Mapping[str, Any], state: dict[str, Any]) -> None:
+def store(new: Mapping[str, Any], param: Tensor, states: dict[Tensor, dict[str, Any]]) -> None:
     """Take in what `missing_state` gave."""
+    state = states[param]
     for key, value in new.items():
+        if isinstance(state, CodedState) and key in state.floats:
+            del state.floats[key]
         if value is None:
-            state.pop(key, None)
+            dict.pop(state, key, None)
         else:
-            state[key] = value
+            dict.__setitem__(state, key, value)
+    states[param] = for_users(state)
 
 
 def unread_keys(state: Mapping[Any, Any], layouts: Mapping[str, StateLayout]) -> list[Any]:
     """Those that are no state of the optimizer's, under any setting."""
     known = {"step", *layouts, *(key for name in layouts for key in eight_bit_keys(name))}
     return [key for key in state if key not in known and not str(key).startswith(OF_BUFFER)]
-
-
-def _shows_the_codes(value: Any, codes: Tensor, scales: Tensor, param: Tensor) -> bool:
-    return isinstance(value, Decoded) and value.codes is codes and value.scales is scales and value.owner == id(param)
 
 
 def _check(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any], group: Group) -> None:
@@ -219,7 +213,6 @@ def _fits(name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any
     return True
 
 
-@torch.no_grad()
 def converted(
     name: str, layout: StateLayout, param: Tensor, state: Mapping[str, Any], group: Group, pinned: Pinned
 ) -> dict[str, Tensor]:
@@ -233,19 +226,18 @@ def converted(
         if layout.dtype != torch.uint8:
             return {name: _filled(_empty(layout, param, group, pinned), content())}
         codes = _filled(_empty(layout, param, group, pinned), 0)
-        scales = local(param).new_ones(-(-local(codes).numel() // BLOCK), dtype=torch.int16)  # with these, all is 0
+        scales = new_scales(local(param))
         held = state.get(keys[0]) if state.get(name) is None else None
         if type(held) is type(codes) is Tensor and same_order(held, codes):  # the blocks are the same
             codes.copy_(held), scales.copy_(state[keys[1]])
         elif holds(state, name) or layout.start != 0:
             encode(_filled(torch.empty_like(codes, dtype=torch.float32), content()), codes, scales)
-        return {name: Decoded(codes, scales, id(param)), **dict(zip(keys, (codes, scales)))}
+        return dict(zip(keys, (codes, scales)))
 
 
 def as_floats(name: str, state: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> Tensor:
     """A state's values. 8-bit ones are decoded, which is exact in bf16 too."""
-    if isinstance(value := state.get(name), Decoded):
-        return value.floats().to(dtype)
+    value = state.get(name)
     return decode(*(state[key] for key in eight_bit_keys(name)), dtype) if value is None else value  # type: ignore[call-arg]
 
 

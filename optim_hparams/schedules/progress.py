@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._callers import is_for_distributed_load
 from .._errors import brief
-
-FORMAT_VERSION = 1
+from ..migrate.state_dicts import FORMAT_VERSION, upgraded_scheduler
 
 _UNITS = ("samples", "tokens")
 
@@ -28,31 +25,26 @@ class Progress(NamedTuple):
         if self.plateaus:
             details["plateaus"] = list(self.plateaus)
         sets_lr = self.lr_groups is None or len(self.lr_groups) > 0
-        # torch.distributed.checkpoint takes a tuple as one value, so this one carries the details under a key that
-        # every release has saved. They also have keys of their own, where 0.2.0 put them for all other callers.
-        state = {"format_version": FORMAT_VERSION, "last_epoch": self.step}
-        state["sets_lr"] = (sets_lr, details) if details else sets_lr  # type: ignore[assignment]
-        return state if is_for_distributed_load() else {**state, **details}
+        progress = tuple(details.items())  # torch.distributed.checkpoint takes a tuple as one value
+        return {"format_version": FORMAT_VERSION, "last_epoch": self.step, "sets_lr": sets_lr, "progress": progress}
 
     @classmethod
-    def read(cls, state: Mapping[str, Any]) -> Progress:
-        """From any release's checkpoint or one of torch's schedulers', or a ValueError."""
-        version, step = state.get("format_version", FORMAT_VERSION), state.get("last_epoch")
-        if not _is_count(version) or version != FORMAT_VERSION:
-            raise ValueError(
-                f"the scheduler's `format_version` is version {brief(version)}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade optim_hparams to load it"
-            )
+    def read(cls, saved: Mapping[str, Any]) -> Progress:
+        """From our checkpoint or one of torch's schedulers', or a ValueError."""
+        state = upgraded_scheduler(saved)
+        step = state.get("last_epoch")
         if step is None or not _is_count(step):
             raise ValueError(
                 f"a scheduler's state_dict has a step count under `last_epoch`, but this has {brief(step)}"
             )
-        sets_lr, details = state.get("sets_lr", False), state
-        if isinstance(sets_lr, tuple | list) and len(sets_lr) == 2 and isinstance(sets_lr[1], Mapping):
-            sets_lr, details = sets_lr
-            for key in _DETAILS:
-                if key in state and repr(state[key]) != repr(details.get(key)):
-                    warnings.warn(f"the scheduler's `{key}` is not the one in `sets_lr`, which is taken", stacklevel=3)
+        is_ours = "format_version" in state
+        sets_lr, progress = (
+            state.get("sets_lr", None if is_ours else False),
+            state.get("progress", None if is_ours else ()),
+        )
+        if not _list_of(lambda pair: isinstance(pair, list | tuple) and len(pair) == 2)(progress):
+            raise ValueError(f"the scheduler's `progress` is damaged: {brief(progress)}")
+        details = dict(progress or ())
         if not isinstance(sets_lr, bool):
             raise ValueError(f"the scheduler's `sets_lr` must be true or false, but is {brief(sets_lr)}")
         for key, is_right in _DETAILS.items():

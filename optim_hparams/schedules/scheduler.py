@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from .._errors import fold
 from .._numbers import lr_in_effect
 from .._torch import LAST_LRS, SCHEDULER_CALLS, disable_dynamo
+from ..migrate import pickles
 from . import accelerate, fields
 from .finetuning import intercept_added_groups
 from .plateau import Plateau
@@ -176,13 +177,9 @@ class Scheduler(LRScheduler):
             return True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_tracks" not in state:  # pickled by 0.1.0
-            self._tracks, self._plateaus = [Track(self._schedule)] if self._schedule else [], []
-            self._position, self._accounts = Position(), []
-        if "_resume" not in state:  # or by 0.2.0
-            progress = Progress(self.last_epoch, {}, list(state.get("_lrs_once_scheduled", ())), ())
-            self._resume = _Resume(progress if state.get("_has_loaded") else None, state.get("_loaded_lrs"))
+        vars(self).update(
+            pickles.of_scheduler(state, {cls.__name__: cls for cls in (Track, Position, Progress, _Resume)})
+        )
         self._watch_optimizer()
 
     def _open(self, group: dict[str, Any], labels: Collection[str]) -> _Account:

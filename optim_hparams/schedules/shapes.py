@@ -74,7 +74,7 @@ def inverse_sqrt(warmup: float, step: float) -> float:
 
 
 def stable_then_linear(final: float, start: float, end: float, step: float) -> float:
-    """Kept because the pickled `wsd` schedulers of 0.1.0 name it."""
+    """Pickles name this: see `migrate/pickles.py`."""
     return 1.0 if step < start else linear(1.0, final, start, end, step)
 
 

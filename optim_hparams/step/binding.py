@@ -25,6 +25,7 @@ from ..compiler.coefficients import all_coefficients, signature_of
 from ..compiler.program import HALF_DTYPES, Program, Variant
 from ..compiler.stages import compile_program
 from ..compiler.trace import state_layouts
+from ..params.coded_state import as_stored
 from ..params.naming import describe_param
 from ..params.operands import check_gradient, check_parameter, conformed, kernel_obstacle, local
 from ..params.pinned import InFlight, Pinned, Size
@@ -164,7 +165,8 @@ class Binding:
 
     def _bind(self, stale: np.ndarray, active: np.ndarray, grads: Mapping[int, Any]) -> Bound:
         bound, is_first = Bound({}, {}), not self._numbers
-        found = [(n, self.settings[self.group_numbers[n]], self.state.get(self.params[n], {})) for n in stale.tolist()]
+        states = {position: as_stored(self.state.get(self.params[position], {})) for position in stale.tolist()}
+        found = [(position, self.settings[self.group_numbers[position]], state) for position, state in states.items()]
         try:
             offloaded = (entry for entry in found if entry[1]["storage"].offload)
             pinned = Pinned(size for entry in offloaded for size in self._wanted_on_host(*entry))
@@ -172,8 +174,7 @@ class Binding:
                 with self.blaming(param := self.params[position]):
                     check_parameter(param)
                     grad = bound.grads[position] = conformed(grads[position], param)
-                    if entries := self._bind_one(position, grad, settings, state, pinned):
-                        bound.new_state[position] = entries
+                    bound.new_state[position] = self._bind_one(position, grad, settings, state, pinned)
         except BaseException:
             self._bucket_of[stale], self._bytes_written[stale] = _UNBOUND, 0
             raise

@@ -20,6 +20,7 @@ from torch import Tensor, UntypedStorage
 
 from .._torch import shards_of
 from ..compiler.program import GRAD, PARAM, Program
+from ..params.coded_state import CodedState, as_stored
 from ..params.operands import local
 from ..params.state import FP32_COUNTS_BELOW, state_keys
 
@@ -56,8 +57,8 @@ class BucketKey:
         return [PARAM, COUNT, *self.state_keys]
 
     @cached_property
-    def eight_bit_names(self) -> list[str]:
-        return [name for name, layout in self.checked_for.states.items() if layout.dtype == torch.uint8]
+    def has_codes(self) -> bool:
+        return any(layout.dtype == torch.uint8 for layout in self.checked_for.states.values())
 
     def can_switch_to(self, program: Program) -> bool:
         """Whether what was checked at binding is enough for `program` too."""
@@ -105,16 +106,16 @@ class Bucket:
             return None
         getters, key_counts, guards, addresses, sizes = self._expected
         states = list(map(state.get, self.param_list, repeat(_NO_STATE)))
+        if self.key.has_codes:
+            if not all(map(isinstance, states, repeat(CodedState))):
+                return None
+            states = list(map(CodedState.stored, states))  # type: ignore[arg-type]
         if list(map(len, states)) != key_counts:
             return None
         try:
             written = [self.param_list, *[list(map(getter, states)) for getter in getters]]
         except KeyError:
             return None
-        for name in self.key.eight_bit_names:
-            owners = map(getattr, map(dict.get, states, repeat(name)), repeat("owner"), repeat(None))
-            if not all(map(eq, owners, map(id, self.param_list))):
-                return None
         if self.key.is_sharded:
             if not all(map(eq, map(getattr, grads, repeat("placements"), repeat(None)), self.placements)):
                 return None
@@ -132,7 +133,7 @@ class Bucket:
     def tensors_as_bound(self, grads: Sequence[Any], state: State, new_state: NewState) -> Tensors:
         """The local tensors, when each parameter has just been checked or bound."""
         pairs = zip(self.param_list, self.positions.tolist())
-        states = [state.get(param, _NO_STATE) | new_state.get(position, _NO_STATE) for param, position in pairs]
+        states = [{**as_stored(state.get(param, _NO_STATE)), **new_state.get(n, _NO_STATE)} for param, n in pairs]
         found = {GRAD: grads, PARAM: self.param_list} | {
             key: map(itemgetter(key), states) for key in self.key.written[1:]
         }

@@ -216,9 +216,17 @@ class FusedJob(Job):
         if self.new_state:
             for position in self.bucket.positions[which].tolist():
                 if position in self.new_state:
-                    store(self.new_state[position], self.binding.state[self.binding.params[position]])
+                    store(self.new_state[position], self.binding.params[position], self.binding.state)
         if not self.bucket.key.is_held:
             self.bucket.counts.add_one(which)
+        if self.bucket.key.has_codes:
+            for state in map(self.binding.state.__getitem__, self.bucket.params[which]):
+                if state.floats:
+                    state.follow_step()
+
+    @property
+    def has_new_state(self) -> bool:
+        return any(self.new_state.values())
 
     def counts(self) -> tuple[Sequence[Tensor], np.ndarray]:
         """The tensors that count its parameters' steps, and their values before this one."""

@@ -20,6 +20,7 @@ from ..compiler.program import PARAM, Pass, Variant
 from ..compiler.rounding import COMPENSATION
 from ..compiler.stages import resting_pass
 from ..compiler.trace import state_layouts
+from ..params.coded_state import as_stored
 from ..params.operands import check_parameter, has_values, local
 from ..params.pinned import Pinned
 from ..params.state import holds, missing_state, store, wanted_on_host
@@ -53,7 +54,7 @@ def find_resting(binding: Binding, places: Iterable[tuple[int, int]]) -> dict[Re
         coefficients, state = averaging.coefficients(settings), binding.state.get(param, {})
         if coefficients[averaging.SWITCH] and holds(state, averaging.AVERAGE) and has_values(param):
             with binding.blaming(param):
-                kernel_pass, operands = _checked(binding, param, state, settings)
+                kernel_pass, operands = _checked(binding, param, settings)
             weight = operands[PARAM]
             suits_a_kernel = all(map(is_plain, operands.values())) and is_dense(weight) and not weight.is_neg()
             obstacle = None if suits_a_kernel else "it is no plain tensor without gaps"
@@ -67,15 +68,16 @@ def find_resting(binding: Binding, places: Iterable[tuple[int, int]]) -> dict[Re
     return found
 
 
-def _checked(binding: Binding, param: Tensor, state: dict[str, Any], settings: Group) -> tuple[Pass, dict[str, Tensor]]:
+def _checked(binding: Binding, param: Tensor, settings: Group) -> tuple[Pass, dict[str, Tensor]]:
     check_parameter(param)
-    weight = local(param)
+    weight, state = local(param), as_stored(binding.state[param])
     variant = Variant(binding.method.rule, (), weight.dtype, state_dtype=settings["storage"].dtype_for(param))
     is_compensated = settings["storage"].rounding == "kahan" and holds(state, COMPENSATION)
     names = (averaging.AVERAGE, COMPENSATION) if is_compensated else (averaging.AVERAGE,)
     layouts = {name: layout for name, layout in state_layouts(variant).items() if name in names}
     pinned = Pinned(wanted_on_host(layouts, param, state, settings))
-    store(missing_state(layouts, param, state, settings, pinned), state)  # the same values, should they have to move
+    store(missing_state(layouts, param, state, settings, pinned), param, binding.state)  # should they have to move
+    state = as_stored(binding.state[param])
     kernel_pass = resting_pass(weight.dtype, variant.real, variant.state_dtype if is_compensated else None)
     return kernel_pass, {name: weight if name == PARAM else local(state[name]) for name, *_ in kernel_pass.operands}
 

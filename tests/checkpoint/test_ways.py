@@ -2,19 +2,14 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from tests.checkpoint.ways import LOADERS, PAIRWISE, WAYS, Run, assert_resumes, recipe_for, released_run
-from tests.helpers import FIXTURES
+from tests.checkpoint.ways import EXTRAS, PAIRWISE, WAYS, Run, assert_resumes, recipe_for
+from tests.helpers import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:skipped", "error:the (scheduler|checkp)")
-
-RELEASED = {
-    f"{folder.parent.name}-{name}": (folder / name, case)
-    for folder in sorted(FIXTURES.glob("release_*/distributed_ways"))
-    for name, case in torch.load(folder / "cases.pt", weights_only=True).items()
-}
-on_recent_torch = pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot read a newer torch's metadata")
 
 
 @pytest.mark.parametrize(("way", "kind", "extra"), PAIRWISE)
@@ -27,30 +22,43 @@ def test_the_live_groups_have_no_key_that_the_checkpoint_lacks():
     assert list(map(set, optimizer.param_groups)) == list(map(set, optimizer.state_dict()["param_groups"]))
 
 
-@on_recent_torch
-@pytest.mark.parametrize("partial", [False, True], ids=["as 0.1.0's manual", "as 0.2.0's manual"])
-@pytest.mark.parametrize("name", [name for name in RELEASED if name != "release_0_2_0-8bit_objects"])
-def test_what_a_release_saved_at_step_4_reaches_its_weights_of_step_8(name, partial):
-    folder, case = RELEASED[name]
-    load = LOADERS.get(case["way"]) or WAYS[case["way"]][1]
-    load(run := released_run(case), folder, planner=DefaultLoadPlanner(allow_partial_load=partial))
-    torch.testing.assert_close(run.train(range(4, 8)).weights(), case["final"])
+def test_no_value_is_left_out_and_a_scheduler_always_has_the_same_keys():
+    for extra in EXTRAS:
+        run = Run(recipe_for("8-bit", extra)).train(range(2))
+        _, moments = get_state_dict(run.model, run.optimizer)
+        assert [{**group, "params": 0} for group in moments["param_groups"]] == [
+            {**group, "params": 0} for group in run.optimizer.param_groups
+        ]
+        assert sum(value.nbytes for key, value in moments["state"]["2.weight"].items() if "exp" in key) < 2.1 * 64 * 64
+        assert list(run.scheduler.state_dict()) == ["format_version", "last_epoch", "sets_lr", "progress"]
 
 
-@on_recent_torch
-def test_8bit_state_that_was_saved_as_an_object_loads_by_way_of_fp32():
-    folder, case = RELEASED["release_0_2_0-8bit_objects"]
-    with pytest.raises(ValueError, match="state_dtype='fp32'"):
-        LOADERS["objects"](released_run(case), folder, planner=DefaultLoadPlanner(allow_partial_load=True))
-    between, run = released_run(case, kernel={"state_dtype": "fp32"}), released_run(case)
-    LOADERS["objects"](between, folder)
-    run.load(between.dicts())
-    torch.testing.assert_close(run.train(range(4, 8)).weights(), case["final"])
+def test_a_resumed_run_may_turn_an_add_on_on():
+    saved = Run(recipe_for("plain", "nothing")).train(range(2)).dicts()
+    assert saved["optimizer"]["param_groups"][0]["ema_decay"] is None
+    (run := Run(recipe_for("plain", "add-ons"))).load(saved)
+    assert (run.optimizer.param_groups[0]["ema_decay"], run.optimizer.param_groups[0]["cautious"]) == (0.9, True)
 
 
-@on_recent_torch
-def test_a_plateau_that_cannot_be_found_is_not_reset_in_silence():
-    folder, case = RELEASED["release_0_2_0-dicts"]
-    with pytest.warns(UserWarning) as caught:
-        LOADERS["objects"](released_run(case), folder)
-    assert any("plateau schedule starts afresh" in str(own.message) for own in caught)
+@pytest.mark.parametrize(("saved", "loaded"), [("8bit", "fp32"), ("bf16", "8bit")])
+def test_state_that_a_partial_load_has_not_filled_is_refused(saved, loaded, tmp_path):
+    first, second = (Run({"optimizer": "adamw", "kernel": {"state_dtype": dtype}}) for dtype in (saved, loaded))
+    WAYS["helpers"][0](first.train(range(2)), tmp_path)
+    with pytest.raises(ValueError, match=r"was not filled from it. `optim_hparams.load_checkpoint` converts"):
+        WAYS["helpers"][1](second, tmp_path, planner=DefaultLoadPlanner(allow_partial_load=True))
+    WAYS["ours"][1](second, tmp_path)
+    ours, theirs = (run.optimizer.state[run.model[2].weight]["exp_avg"].float() for run in (second, first))
+    torch.testing.assert_close(ours, theirs, rtol=0.07, atol=1e-5)
+
+
+def test_codes_that_were_saved_in_another_order_are_refused(tmp_path):
+    recipe = {"optimizer": "adamw", "kernel": {"state_dtype": "8bit"}}
+    layouts = torch.channels_last, torch.contiguous_format, torch.channels_last
+    first, second, third = (
+        Run(recipe, model=lambda _, to=to: nn.Conv2d(32, 32, 3).to(memory_format=to)) for to in layouts
+    )
+    WAYS["helpers"][0](first.train(range(2)), tmp_path)
+    with pytest.raises(ValueError, match="in the order"):
+        WAYS["helpers"][1](second, tmp_path)
+    WAYS["helpers"][1](third, tmp_path)
+    assert_identical(*(run.train([2]).weights() for run in (third, first)))

@@ -6,10 +6,16 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import yaml
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from optim_hparams import Recipe
+from optim_hparams import Recipe, load_checkpoint, save_checkpoint
 from tests.helpers import assert_identical, convnet, mlp, noise
 
 
@@ -23,9 +29,12 @@ class Run:
         self.optimizer, self.scheduler = Recipe.load(recipe).build(self.model, batch_size=4)
         self.parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
 
-    def train(self, steps):
+    def train(self, steps, without=()):
+        """Parameters whose names begin with `without` get no gradient."""
         for step in steps:
-            for index, weight in enumerate(self.model.parameters()):
+            for index, (name, weight) in enumerate(self.model.named_parameters()):
+                if name.startswith(without):
+                    continue
                 grad = noise(weight.shape, 100 * step + index, weight.dtype) * (100 if self.spikes and step == 6 else 1)
                 is_sharded = isinstance(weight, DTensor)
                 weight.grad = distribute_tensor(grad, weight.device_mesh, weight.placements) if is_sharded else grad
@@ -41,7 +50,7 @@ class Run:
         return self
 
     def dicts(self):
-        return {name: part.state_dict() for name, part in self.parts.items()}
+        return dicts_of(self.parts)
 
     def load(self, dicts):
         for name, part in self.parts.items():
@@ -115,6 +124,39 @@ class ByLiveKeys:
         self.optimizer.load_state_dict(rebuilt)
 
 
+class ByHelpers:
+    """A wrapper like torchtitan 0.2's."""
+
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def __init__(self, run):
+        self.run, self.parts = run, {**run.parts, "optimizer": self}
+
+    def state_dict(self):
+        return get_optimizer_state_dict(self.run.model, self.run.optimizer, options=self.options)
+
+    def load_state_dict(self, flat):
+        set_optimizer_state_dict(self.run.model, self.run.optimizer, flat, options=self.options)
+
+
+def crossed(wrapper, saved_as, loaded_as):
+    def save(run, folder):
+        parts = wrapper(run).parts
+        dcp.save(parts if saved_as == "object" else dicts_of(parts), checkpoint_id=folder)
+
+    def load(run, folder):
+        parts = wrapper(run.with_state()).parts
+        dcp.load(filled := parts if loaded_as == "object" else dicts_of(parts), checkpoint_id=folder)
+        for name, part in parts.items() if loaded_as == "dict" else ():
+            part.load_state_dict(filled[name])
+
+    return save, load
+
+
+def dicts_of(parts):
+    return {name: part.state_dict() for name, part in parts.items()}
+
+
 def load_by_live_keys(run, folder, **options):
     """As torchtitan 0.4, it takes an empty step and zeroes Adam's state first."""
     optimizer = run.with_state().optimizer
@@ -141,6 +183,15 @@ WAYS = {
     "helpers": through_helpers(flatten=False),
     "flattened": through_helpers(flatten=True),
     "live keys": (lambda run, folder: dcp.save(ByLiveKeys(run).parts, checkpoint_id=folder), load_by_live_keys),
+    **{
+        f"{wrapper.__name__}: {saved} as {loaded}": crossed(wrapper, saved, loaded)
+        for wrapper in (ByLiveKeys, ByHelpers)
+        for saved, loaded in (("object", "dict"), ("dict", "object"))
+    },
+    "ours": (
+        lambda run, folder: save_checkpoint(folder, *run.parts.values()),
+        lambda run, folder: load_checkpoint(folder, *run.parts.values()),
+    ),
 }
 
 _MEMBERS = {"hidden": {"match": "2.weight", "optimizer": "muon"}, "last": {"match": "4.*", "optimizer": "adamax"}}

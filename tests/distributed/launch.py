@@ -31,6 +31,10 @@ SCENARIOS = {
         features.all_ranks_skip_a_spike_that_one_of_them_sees,
         features.recorded_norms_are_of_whole_tensors,
         resuming.every_way_to_save_resumes_shards,
+        resuming.load_checkpoints_of_four_ranks,
+        resuming.pipeline_stages_save_together,
+        resuming.shards_of_release_0_3_0_resume,
+        resuming.collectives_reach_8bit_state,
         features.prodigy_and_schedule_free_see_all_shards,
         spanning.worked_examples,
         spanning.pipeline_stages,
@@ -47,6 +51,7 @@ SCENARIOS = {
         features.rules_with_norms_see_whole_tensors,
         features.rules_with_norms_on_a_grid,
         spanning.sharded_pipeline_stages,
+        resuming.save_checkpoints,
     ],
 }
 

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from optim_hparams.params.state import as_floats
 from tests.distributed.launch import SCENARIOS
 from tests.distributed.models import WITH_NORMS, fit, network, recipe
-from tests.distributed.resuming import assert_resumes, load_wide_layer
+from tests.distributed.resuming import assert_loads_checkpoints, assert_resumes, load_wide_layer
 from tests.helpers import assert_identical, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:adamw has no parameter")
@@ -22,6 +22,7 @@ def test_four_ranks_then_two_then_one(tmp_path):
     for size, folder in ((4, tmp_path / "four"), (2, tmp_path)):
         passed = [f"{scenario.__name__}.{rank}" for scenario in SCENARIOS[size] for rank in range(size)]
         assert [name for name in passed if not (folder / name).exists()] == []
+    assert_loads_checkpoints(tmp_path / "four", shard=None)
     for key in WITH_NORMS:
         assert_resumes(network(), key, tmp_path / key)
     # One rank's blocks of 8-bit state begin elsewhere, so a value far below its new block's peak may be rounded.

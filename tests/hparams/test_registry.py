@@ -180,7 +180,7 @@ def test_a_hand_written_dataclass_registers_and_a_clash_is_an_error(scratch_regi
 
     register_optimizer("descent", DescentHparams)
     assert Recipe.load({"optimizer": "descent"}).optimizer == DescentHparams(lr=0.1)
-    for name in ("Descent", "adam-w", "lamb"):
+    for name in ("Descent", "n-adam"):
         with pytest.raises(ValueError, match="already taken"):
             register_optimizer(name, Descent)
     with pytest.raises(TypeError, match="subclass"):

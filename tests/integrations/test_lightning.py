@@ -8,7 +8,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
 from optim_hparams import ConfigError, Recipe, optim
-from tests.helpers import assert_identical
+from tests.helpers import FIXTURES, assert_identical, mlp, noise
 from tests.integrations.reference import INPUTS, RECIPE, TARGETS, batch_norm_by_torch, by_torch, network, with_lr
 
 lightning = pytest.importorskip("lightning")
@@ -322,3 +322,19 @@ def test_a_schedule_free_fit_leaves_nothing_in_copies_of_the_module_or_in_the_tr
     trainer.fit(Module({"optimizer": {"adamw_schedule_free": {"lr": 0.1}}}), loader())
     assert modes == [True, True]
     assert trainer.callbacks == callbacks
+
+
+def test_a_run_of_release_0_3_0_resumes(tmp_path):
+    class Released(Module):
+        def __init__(self):
+            recipe = {"optimizer": {"adamw": {"lr": 0.01, "ema_decay": 0.9}}, "param_groups": {"no_decay": ["bias"]}}
+            super().__init__({**recipe, "clip": 0.5, "scheduler": {"cosine_decay": {"t_warmup": 2}}})
+            del self.layers
+            self.net = mlp()
+
+        def training_step(self, batch):
+            return mse_loss(self.net(batch[0]), batch[1])
+
+    folder, data = FIXTURES / "release_0_3_0/lightning", TensorDataset(noise((8, 4), 1), noise((8, 3), 2))
+    trainer_for(tmp_path).fit(module := Released(), DataLoader(data, 8), ckpt_path=folder / "step=4.ckpt")
+    torch.testing.assert_close(module.net.state_dict(), torch.load(folder / "final.pt", weights_only=True))

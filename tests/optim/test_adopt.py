@@ -137,3 +137,41 @@ def test_the_blocks_reach_through_accelerates_wrapper():
     for call in (optim.adopt, optim.averaged):
         with pytest.raises(ConfigError, match="before a trainer wraps it"):
             call(foreign)
+
+
+def test_a_matched_pair_of_hooks_leaves_the_state_as_it_was():
+    def scaled(factor):
+        def hook(optimizer, saved):
+            states = {key: {**state, "exp_avg": state["exp_avg"] * factor} for key, state in saved["state"].items()}
+            return {**saved, "state": states}
+
+        return hook
+
+    train(theirs := torch.optim.AdamW(params := random_params()), params, 2)
+    expected = theirs.state[params[0]]["exp_avg"].clone()
+    theirs.register_state_dict_post_hook(scaled(2)), theirs.register_load_state_dict_pre_hook(scaled(0.5))
+    ours = optim.adopt(theirs)
+    assert torch.equal(ours.state[params[0]]["exp_avg"], expected)
+    assert torch.equal(ours.state_dict()["state"][0]["exp_avg"], 2 * expected)
+
+
+def test_a_tensor_lr_stays_the_same_tensor_under_a_scheduler():
+    theirs = torch.optim.AdamW(params := random_params(), lr=(lr := torch.tensor(0.1)))
+    train(theirs, params, 2, torch.optim.lr_scheduler.ExponentialLR(theirs, 0.5))
+    ours, before = optim.adopt(theirs), [weight.detach().clone() for weight in params]
+    assert ours.param_groups[0]["lr"] is lr and lr == pytest.approx(0.025)
+    lr.fill_(0)
+    assert all(map(torch.equal, train(ours, params, 1), before))
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("SGD", {"momentum": 0.9}), ("RMSprop", {})])
+def test_one_cycle_goes_on_after_adopting_bitsandbytes(name, arguments):
+    runs = []
+    for adopts in (False, True):
+        optimizer = getattr(pytest.importorskip("bitsandbytes").optim, name)(
+            params := random_params(), 0.01, **arguments
+        )
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+        train(optimizer, params, 2, scheduler)
+        runs.append(train(optim.adopt(optimizer) if adopts else optimizer, params, range(2, 8), scheduler))
+    torch.testing.assert_close(*runs)

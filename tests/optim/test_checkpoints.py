@@ -186,7 +186,7 @@ def edited(optimizer, change):
         (lambda: trained("xyz", optim.DecoupledAdamW)[0].state_dict(), "no parameter's name"),
         (lambda: optim.DecoupledAdamW(random_params()[:2]).state_dict(), r"\[2\] parameters"),
         (lambda: {"weight": torch.zeros(1)}, "`state` and `param_groups`"),
-        (lambda: edited(trained()[0], lambda saved: saved["param_groups"][0].update(format_version=3)), "version 3"),
+        (lambda: edited(trained()[0], lambda saved: saved["param_groups"][0].update(format_version=4)), "version 4"),
         (lambda: edited(trained()[0], lambda saved: saved["param_groups"][0].update(lr=-1)), "lr"),
         (
             lambda: edited(trained(cls=optim.DecoupledAdamW)[0], lambda saved: saved["state"][2].pop("exp_avg")),

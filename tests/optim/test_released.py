@@ -9,6 +9,7 @@ import yaml
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from optim_hparams import Recipe
+from optim_hparams.migrate.distributed import migrate
 from tests.helpers import FIXTURES, mlp
 
 FOLDER = FIXTURES / "release_0_1_0"
@@ -51,10 +52,11 @@ def test_checkpoints_of_optimizers_that_were_not_fused(name):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch cannot read a newer one's metadata")
-def test_a_distributed_checkpoint_has_every_key_that_is_asked_of_it():
+def test_a_migrated_distributed_checkpoint_has_every_key_that_is_asked_of_it(tmp_path):
+    migrate(FOLDER / "distributed", tmp_path / "new")
     model = mlp()
     optimizer, scheduler = Recipe.load(yaml.safe_load(DISTRIBUTED["recipe"])).build(model, batch_size=4)
     weights, moments = get_state_dict(model, optimizer)
-    dcp.load({"model": weights, "optimizer": moments, "scheduler": scheduler}, checkpoint_id=FOLDER / "distributed")
+    dcp.load({"model": weights, "optimizer": moments, "scheduler": scheduler}, checkpoint_id=tmp_path / "new")
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
     assert_continues(model, optimizer, scheduler, DISTRIBUTED["grads"], DISTRIBUTED["final"])

@@ -171,9 +171,10 @@ def test_a_number_that_is_kept_once_cannot_depend_on_one_tensor():
 
 
 def test_a_registration_takes_over_a_key_that_is_new_but_only_once(scratch_registry):
-    register_optimizer("Prodigy", theirs := their_class("prodigyopt.Prodigy"))
+    with pytest.warns(UserWarning, match="replaces the built-in 'prodigy'"):
+        register_optimizer("Prodigy", theirs := their_class("prodigyopt.Prodigy"))
     assert type(Recipe("prodigy").build(mlp())[0]) is theirs
-    for taken in ("prodigy", "adamw"):
+    for taken in ("prodigy", "adamax"):
         with pytest.raises(ValueError, match="already taken"):
             register_optimizer(taken, theirs)
 

@@ -1,7 +1,7 @@
 """A pass as LLVM code. Any number of threads may enter it with one request; each takes chunks until none is left.
 
-A run of elements goes in strips of several lanes, and its tail one by one. A masked tail would compile far more slowly on
-processors that cannot mask 8 or 16 bits.
+A run of elements goes in strips of several lanes, and its tail one by one. A masked tail would compile far more slowly
+on processors that cannot mask 8 or 16 bits.
 """
 
 from __future__ import annotations

@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import load_fsdp_optimizer
 
 from ..._errors import ConfigError
+from ...migrate.state_dicts import is_our_scheduler
 from ...recipe import Recipe
 
 _FROM_ARGUMENTS = re.compile(
@@ -19,9 +20,9 @@ _FROM_ARGUMENTS = re.compile(
 
 
 def has_our_scheduler(checkpoint: str) -> bool:
-    """Without a recipe, release 0.2.0 made one from the arguments. Such a run goes on as it began."""
+    """Such a run goes on with a recipe, as it began."""
     path = Path(checkpoint) / "scheduler.pt"
-    return path.is_file() and "sets_lr" in torch.load(path, weights_only=True, map_location="cpu")
+    return path.is_file() and is_our_scheduler(torch.load(path, weights_only=True, map_location="cpu"))
 
 
 def load_optimizer(trainer: Any, checkpoint: str) -> None:

@@ -32,7 +32,7 @@ def taken_over(optimizer: Optimizer, model: nn.Module, resume: str | None) -> Op
     ours._hparams_keyword = "resume"
     if resume is not None:
         with under("resume"):
-            ours._whose_hparams = choose("source of hyperparameters", resume, ("checkpoint", "config"))
+            ours._resume_policy = choose("source of hyperparameters", resume, ("checkpoint", "config"))
     _give_names(ours, model)
     if not ours._buffers.floats():
         ours.average_buffers(model)

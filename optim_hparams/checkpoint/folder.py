@@ -1,0 +1,262 @@
+"""`save_checkpoint` and `load_checkpoint`: a whole run in a folder of `torch.distributed.checkpoint`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.optim import Optimizer
+
+from .._errors import CheckpointError, brief
+from .._folders import PART_PREFIX, EntryPath, Folder, nested, new_part, publish, with_part
+from .._signals import uninterrupted
+from .._torch import is_flattened_by_fsdp1
+from ..migrate.state_dicts import is_our_scheduler
+from ..params.naming import listing, without_wrappers
+from ..params.sharding import is_distributed, is_dtensor
+from ..schedules.progress import Progress
+from .format import Group
+
+_OF_PARAMS = ("params", "param_names")
+
+
+def save_checkpoint(
+    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer, scheduler: Any = None
+) -> None:
+    """Save a run, from one process or from all ranks together. If this is killed, the folder's last save stays whole.
+
+    Args:
+        folder: Where to save. All ranks must see the same one.
+        model: It may be wrapped or sharded.
+        optimizer: Any optimizer whose parameters are the model's.
+        scheduler: Any scheduler, or None.
+    """
+    names, saved = _names_of_params(model, optimizer), optimizer.state_dict()
+    name_of = dict(zip(itertools.chain(*(group["params"] for group in saved["param_groups"])), names.values()))
+    groups = [{**group, "params": [name_of[key] for key in group["params"]]} for group in saved["param_groups"]]
+    # In a tuple, a value comes back as it was. Otherwise torch would turn its keys to text, and drop what is empty.
+    others = {key: value for key, value in saved["state"].items() if key not in name_of}
+    of_optimizer = {key: (value,) for key, value in {**saved, "other_state": others}.items()}
+    of_optimizer["state"] = {name_of[key]: state for key, state in saved["state"].items() if key in name_of}  # type: ignore[assignment]
+
+    of_ranks = _from_all_ranks((os.path.abspath(folder), new_part(), groups, _unshared_names(optimizer, names)))
+    _refuse_clashes(of_ranks)
+    of_optimizer["param_groups"] = list({tuple(g["params"]): g for _, _, gs, _ in of_ranks for g in gs}.values())  # type: ignore[assignment]
+    entries = {"model": get_model_state_dict(model), "optimizer": of_optimizer}
+    if scheduler is not None:
+        progress = scheduler.state_dict()
+        entries["scheduler"] = progress if is_our_scheduler(progress) else (progress,)
+
+    part = Path(folder, of_ranks[0][1])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        dcp.save(entries, checkpoint_id=part)
+    _together(lambda: _replace_earlier_saves(part) if not is_distributed() or dist.get_rank() == 0 else None)
+
+
+def _unshared_names(optimizer: Any, names: Mapping[Tensor, str]) -> set[str]:
+    """Those of plain tensors that have other values on other ranks, as the optimizer's `clip.across` tells."""
+    if (clip := getattr(optimizer, "clip", None)) is None or getattr(clip, "across", None) is None:
+        return set()
+    if clip.process_group is not None and 0 not in dist.get_process_group_ranks(clip.process_group):
+        return set()  # it is a replica of one of the ranks in rank 0's group
+    split = optimizer._clipping.split
+    return {name for param, name in names.items() if not is_dtensor(param) and (split is None or id(param) in split)}
+
+
+def _refuse_clashes(of_ranks: list[tuple[str, str, list[Group], set[str]]]) -> None:
+    folders = sorted({folder for folder, *_ in of_ranks})
+    if len(folders) > 1:
+        raise ValueError(f"all ranks must save to one folder, but they have {listing(folders)}")
+    holders = Counter(name for *_, unshared in of_ranks for name in unshared)
+    if clashing := sorted(name for name, count in holders.items() if count > 1):
+        raise ValueError(
+            f"ranks hold different values under the names {listing(clashing)}, and only one rank's would be saved. "
+            "Give each rank's modules names of their own, or have each rank `torch.save` its `state_dict()`s"
+        )
+
+
+def _replace_earlier_saves(part: Path) -> None:
+    publish(with_part(None, part), part.parent)
+    for earlier in part.parent.glob(PART_PREFIX + "[0-9a-f]" * 12):
+        if earlier != part:
+            shutil.rmtree(earlier)
+    for file in part.parent.glob("__*_*.distcp"):  # torch's own `save` writes these
+        file.unlink()
+
+
+def load_checkpoint(
+    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer, scheduler: Any = None, **options: Any
+) -> None:
+    """Resume a run, on any number of ranks. Everything is read and checked before anything changes.
+
+    Args:
+        folder: From `save_checkpoint`, or from torch's `save` of "model", "optimizer" and "scheduler".
+        model: It may be wrapped or sharded.
+        optimizer: Any optimizer whose parameters are the model's.
+        scheduler: Any scheduler, or None.
+        options: For the optimizer's `load_state_dict`, such as `hparams="config"`.
+
+    Raises:
+        ValueError: If the checkpoint is damaged, newer, or not this run's.
+    """
+    live_weights = get_model_state_dict(model)
+    on_any_rank = set(itertools.chain(*_from_all_ranks(list(map(without_wrappers, live_weights)))))
+
+    def read() -> tuple[dict[str, Any], dict[str, Any], Any]:
+        saved = Folder(folder)
+        tops = {path[0] for path in saved.entries}
+        if lacking := {"model", "optimizer", *["scheduler"] * (scheduler is not None)} - tops:
+            raise CheckpointError(f"{saved.path} has no {listing(sorted(lacking))}: it holds {listing(sorted(tops))}")
+        weights = _read_weights(saved, live_weights, on_any_rank)
+        progress = None if scheduler is None else _read_scheduler(saved, scheduler)
+        return weights, _read_optimizer(saved, optimizer, _names_of_params(model, optimizer)), progress
+
+    weights, of_optimizer, progress = _together(read)
+    with uninterrupted():
+        optimizer.load_state_dict(of_optimizer, **options)  # the last that may refuse
+        set_model_state_dict(model, weights)
+        if scheduler is not None:
+            scheduler.load_state_dict(progress)
+
+
+def _read_weights(saved: Folder, live: Mapping[str, Any], on_any_rank: set[str]) -> dict[str, Any]:
+    paths = {without_wrappers(path[1]): path[:2] for path in saved.entries if path[0] == "model"}
+    if lacking := [name for name in live if without_wrappers(name) not in paths]:
+        raise CheckpointError(f"{saved.path} lacks the model's {listing(lacking)}")
+    if of_no_rank := paths.keys() - on_any_rank:
+        raise CheckpointError(f"{saved.path} has {listing(sorted(of_no_rank))}, which the model lacks")
+    name_at = {paths[without_wrappers(name)]: name for name in live}
+    targets, inner = {}, {name: {} for name in live}  # type: ignore[var-annotated]
+    for path in (path for path in saved.entries if path[:2] in name_at):
+        targets[path] = target = _to_fill(saved, path, weight := live[name_at[path[:2]]])
+        if isinstance(weight, Tensor) and getattr(target, "shape", None) != weight.shape:
+            found = brief(tuple(getattr(target, "shape", ())))
+            raise CheckpointError(f"{saved.path} has {path[1]!r} in the shape {found}, not {tuple(weight.shape)}")
+    for path, value in saved.read(targets).items():
+        inner[name_at[path[:2]]][path[2:]] = value
+    return {name: nested(values) for name, values in inner.items()}
+
+
+def _to_fill(saved: Folder, path: EntryPath, param: Any) -> Any:
+    """On the host. What has a parameter's shape is also sharded like it, and has its order in memory."""
+    entry: Any = saved.entries[path]
+    if not (saved.is_tensor(path) and isinstance(param, Tensor) and entry.size == param.shape):
+        return saved.empty(path)
+    if is_dtensor(param) and entry.properties.dtype == torch.uint8:  # blocks of codes cannot be cut
+        return saved.empty(path)
+    return torch.empty_like(param, dtype=entry.properties.dtype, device="cpu", requires_grad=False)
+
+
+def _read_scheduler(saved: Folder, scheduler: Any) -> Any:
+    values = saved.read(path for path in saved.entries if path[0] == "scheduler")
+    progress = _unpacked(nested(values)["scheduler"])
+    if is_our_scheduler(scheduler.state_dict()):
+        Progress.read(progress)
+    return progress
+
+
+def _unpacked(value: Any) -> Any:
+    return value[0] if isinstance(value, tuple) else value
+
+
+def _read_optimizer(saved: Folder, optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
+    """A `state_dict()` for this rank's parameters, in their order."""
+    paths = _unflattened([path for path in saved.entries if path[0] == "optimizer"])
+    values = saved.read(path for path, place in paths.items() if place[0] != "state")
+    rest = nested({paths[path]: value for path, value in values.items()})
+    groups, found = rest.pop("param_groups", []), {}  # found: by name, each parameter's group and its key in the state
+    if isinstance(groups, dict):  # flattened, so that each parameter has a copy of its group
+        distinct: dict[str, Group] = {}
+        for name, group in groups.items():
+            distinct.setdefault(repr(sorted(group.items())), {**group, "params": []})["params"].append(name)
+        groups = list(distinct.values())
+    by_position = iter(names.values())
+    for group in groups:
+        keys = group.get("params", [])
+        has_names = all(isinstance(key, str) for key in keys)
+        for key, name in zip(keys, keys if has_names else group.get("param_names", by_position)):
+            found[without_wrappers(name)] = group, str(key)
+
+    number_of = {found[name][1]: number for number, name in enumerate(names.values()) if name in found}
+    params = list(names)
+    of_states = {path: place for path, place in paths.items() if place[0] == "state" and place[1] in number_of}
+    targets = {path: _to_fill(saved, path, params[number_of[place[1]]]) for path, place in of_states.items()}
+    states = nested({of_states[path][1:]: value for path, value in saved.read(targets).items()})
+    state = {number_of[key]: value for key, value in states.items()} | _unpacked(rest.pop("other_state", ({},)))
+
+    packed, numbers = [], itertools.count()
+    for live in optimizer.param_groups:
+        members = [(next(numbers), found.get(names[param], [None])[0], n) for n, param in enumerate(live["params"])]
+        for _, run in itertools.groupby(members, lambda member: id(member[1])):
+            places, (group, *_), indices = zip(*run)
+            if group is not None:  # otherwise the load says that these start fresh
+                packed.append({key: value for key, value in group.items() if key not in _OF_PARAMS})
+                packed[-1]["params"] = list(places)
+                if "param_names" in live:
+                    packed[-1]["param_names"] = [live["param_names"][index] for index in indices]
+        if not members:
+            packed.append({**live, "params": []})
+    if names and not number_of:
+        raise CheckpointError(f"{saved.path} has the state of {listing(list(found))}, and of no parameter of this run")
+    return {**{key: _unpacked(value) for key, value in rest.items()}, "state": state, "param_groups": packed}
+
+
+def _unflattened(paths: Collection[EntryPath]) -> dict[EntryPath, EntryPath]:
+    """Each of an optimizer's paths, with the one that it would have inside a nested `state_dict()`."""
+    flat_groups = (str(path[1]).partition("param_groups.") for path in paths)
+    names = {rest.rpartition(".")[0] for front, _, rest in flat_groups if not front}
+
+    def unflattened(first: str, *rest: Any) -> EntryPath:
+        section, *parts = first.split(".")
+        splits = (n for n in range(len(parts) - 1, 0, -1) if ".".join(parts[:n]) in names)
+        n = next(splits, None)
+        return (first, *rest) if n is None else (section, ".".join(parts[:n]), ".".join(parts[n:]), *rest)
+
+    return {path: unflattened(*path[1:]) for path in paths}
+
+
+def _names_of_params(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
+    """In the optimizer's order."""
+    known = {param: without_wrappers(name) for name, param in model.named_parameters()}
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    if any(map(is_flattened_by_fsdp1, params)) or hasattr(optimizer, "consolidate_state_dict"):
+        raise ValueError("FSDP1 and ZeroRedundancyOptimizer gather their state themselves. Use their own `state_dict`")
+    if strangers := [number for number, param in enumerate(params) if param not in known]:
+        raise ValueError(
+            f"the optimizer's parameters {listing(strangers)} are not the model's. "
+            "Put everything that it trains in one module, such as an nn.ModuleDict"
+        )
+    return {param: known[param] for param in params}
+
+
+def _from_all_ranks(value: Any) -> list[Any]:
+    if not is_distributed():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _together(work: Callable[[], Any]) -> Any:
+    """If `work` fails on any rank, all of them raise."""
+    try:
+        result = work()
+    except Exception as error:
+        _from_all_ranks(f"{type(error).__name__}: {error}")
+        raise
+    for rank, problem in enumerate(_from_all_ranks(None)):
+        if problem is not None:
+            raise CheckpointError(f"rank {rank} has failed: {problem}")
+    return result

@@ -1,0 +1,1 @@
+"""The one place that knows what earlier releases stored, and how to bring it up to date."""
