@@ -67,7 +67,7 @@ def compare(device: str) -> str:
     for state_dtype in ("fp32", "8bit"):
         optimizer = optim.AdamW(tensors.params, state_dtype=state_dtype, offload=True)
         optimizer.step()
-        held = (own for state in optimizer.state.values() for own in state.values() if type(own) is torch.Tensor)
+        held = (own for state in optimizer.state.values() for own in dict.values(state) if type(own) is torch.Tensor)
         steps[f"ours, {state_dtype} state"] = optimizer.step
         links[f"ours, {state_dtype} state"] = _both_ways(sum(own.nbytes for own in held if own.is_pinned()))
     with _fsdp2() as fsdp2:

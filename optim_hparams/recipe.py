@@ -237,7 +237,7 @@ class Recipe:
                 with under("resume"):
                     optimizer._resume_policy = choose("source of hyperparameters", resume, ("checkpoint", "config"))
             if isinstance(optimizer, ClippingOptimizer):
-                optimizer.average_buffers(as_module(model))
+                optimizer._learn_of(as_module(model))
                 optimizer._rule_optimizers = as_in_a_rule(grouping.optimizers)
             scheduler = times.scheduler(optimizer, labels_of(plan), "scheduler")
         for planned in plan.values():

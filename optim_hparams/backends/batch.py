@@ -13,6 +13,7 @@ from torch import Tensor
 from ..compiler.program import Pass, Tally
 from ..rules.value import Per
 from . import reference
+from .devices import abilities_of
 from .ledger import Ledger, ledger_on
 
 # Under each operand's name, one for every parameter.
@@ -52,14 +53,17 @@ class Scratch:
     """Memory for some numbers of each parameter, end to end."""
 
     def __init__(self, sizes: np.ndarray, dtype: torch.dtype, device: torch.device) -> None:
+        self._sizes, self._has_addresses = sizes, abilities_of(device).has_addresses
         with torch.inference_mode(False):  # later steps write to it in any mode
-            self._memory = torch.empty(int(sizes.sum()), dtype=dtype, device=device)
-        self._sizes = sizes
-        self.addresses = self._memory.data_ptr() + (np.cumsum(sizes) - sizes) * dtype.itemsize
+            self._memory = torch.empty(int(sizes.sum()) * self._has_addresses, dtype=dtype, device=device)
+        start = self._memory.data_ptr() if self._has_addresses else 0
+        self.addresses = start + (np.cumsum(sizes) - sizes) * dtype.itemsize
 
     def split(self) -> Sequence[Tensor]:
+        """Call it once. Where there are no addresses, views may be unsound too, so each piece is a new tensor."""
         with torch.inference_mode(False):
-            return self._memory.split(self._sizes.tolist())
+            sizes = self._sizes.tolist()
+            return self._memory.split(sizes) if self._has_addresses else list(map(self._memory.new_empty, sizes))
 
 
 class Launch(ABC):

@@ -14,6 +14,7 @@ from ..compiler.program import Pass, Tally
 from . import selfcheck
 from .addresses import KernelBackend
 from .batch import Backend
+from .devices import abilities_of
 from .selfcheck import Checked
 from .torch_ops import TorchBackend
 
@@ -55,7 +56,8 @@ def choose_backend(
 
 def choose_product(requested: str, rows: int, columns: int, device: torch.device) -> Callable[..., Tensor] | None:
     """Triton's symmetric product for fp16 matrices of this shape, if it is to be used."""
-    if _named(requested, device) != "triton":
+    # Rows that do not start on the 16-byte grid take so many registers that the kernel spills.
+    if _named(requested, device) != "triton" or not abilities_of(device).has_tensor_cores or rows % 8 or columns % 8:
         return None
     fault = _missing("triton")
     if fault is None:
@@ -72,7 +74,9 @@ def _missing(name: str) -> str | None:
 
 
 def _named(requested: str, device: torch.device) -> str:
-    return _KERNEL_FOR_DEVICE.get(device.type, "torch") if requested == "auto" else requested
+    if requested != "auto":
+        return requested
+    return _KERNEL_FOR_DEVICE.get(device.type, "torch") if abilities_of(device).has_addresses else "torch"
 
 
 def _refuse_or_warn(requested: str, fault: str, what: str, replacement: str) -> None:

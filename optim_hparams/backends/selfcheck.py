@@ -23,6 +23,7 @@ WRONG_RESULTS = "it gives wrong results on scratch tensors"
 
 _GUARD = 16  # elements before and after each tensor, which show a write out of bounds
 _TOLERANCE = 1e-5
+_PRODUCT_ELEMENTS = 2**22  # that are compared at a time
 _TALLIED_ROWS = 150  # more than one program takes
 
 
@@ -49,14 +50,23 @@ def check(backend: KernelBackend, kernel: Checked, device: torch.device) -> None
 
 
 def _check_product(kernel: Product, device: torch.device, random: np.random.Generator) -> None:
+    """Sums of these terms are whole numbers, which fp16 holds exactly or nearly so. A single wrong term shows."""
     product, rows, columns = kernel
-    # Sums of these terms are whole numbers, which fp16 holds exactly or nearly so. A single wrong term shows.
-    x = torch.from_numpy(random.integers(-1, 2, (2, rows, columns), np.int8)).to(device).half()
-    gram = x @ x.mT
+    count = 2 if rows * columns < _PRODUCT_ELEMENTS else 1
+    x = torch.from_numpy(random.integers(-1, 2, (count, rows, columns), np.int8)).to(device).half()
+    gram = x.new_empty(count, rows, rows)
+    torch.bmm(x, x.mT, out=gram)  # with `out`, autocast leaves a product alone
+    # A normalised matrix is largely subnormal in fp16, and some cards take such numbers for 0.
+    _compare_on_device(product(x * 2**-20, x * -(2**10)).mul_(-(2**10)), gram)
     signs = gram.sign()
-    added = torch.baddbmm(signs, signs, signs, beta=2.0, alpha=-0.5)
-    for found, right in (product(x, -x), -gram), (product(signs, -signs, signs, 0.5, 2.0), added):
-        _compare(found.cpu().numpy(), right.cpu().numpy(), 0.0, relative=4e-3)
+    added = torch.baddbmm(signs, signs, signs, beta=2.0, alpha=-0.5, out=gram)
+    _compare_on_device(product(signs, -signs, signs, 0.5, 2.0), added)
+
+
+def _compare_on_device(found: Tensor, right: Tensor) -> None:
+    pieces = zip(found.view(-1).split(_PRODUCT_ELEMENTS), right.view(-1).split(_PRODUCT_ELEMENTS))
+    if wrong := int(sum((~torch.isclose(ours.float(), theirs.float(), 4e-3, 1e-6)).sum() for ours, theirs in pieces)):
+        raise RuntimeError(f"{WRONG_RESULTS}: {wrong} of {found.numel()}")
 
 
 def _check_tally(backend: KernelBackend, tally: Tally, device: torch.device, random: np.random.Generator) -> None:
@@ -144,7 +154,7 @@ def _noise(kernel_pass: Pass, operand: Operand, shape: np.ndarray, random: np.ra
     return reference.narrowed(random.uniform(0.1, 0.9, size) * signs, operand.dtype)
 
 
-def _compare(found: np.ndarray, right: np.ndarray, slack: float, relative: float = _TOLERANCE) -> None:
-    is_close = np.isclose(found.astype(float), right.astype(float), relative, slack + _TOLERANCE / 10, equal_nan=True)
+def _compare(found: np.ndarray, right: np.ndarray, slack: float) -> None:
+    is_close = np.isclose(found.astype(float), right.astype(float), _TOLERANCE, slack + _TOLERANCE / 10, equal_nan=True)
     if not is_close.all():
         raise RuntimeError(f"{WRONG_RESULTS}: {np.sum(~is_close)} of {is_close.size}")

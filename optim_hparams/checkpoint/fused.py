@@ -153,7 +153,7 @@ class FusedRestorer(Restorer):
         if id(source) not in self._settings:
             self._settings[id(source)] = source, self._check({**defaults, **group})
         settings = self._settings[id(source)][1]
-        kind = id(source), param.dtype, param.ndim, param.is_cpu, settings["storage"].dtype_for(param)
+        kind = id(source), param.dtype, param.ndim, param.device, settings["storage"].dtype_for(param)
         if kind not in self._expected:
             program = method.program(param, torch.float32, settings, 0)
             configured = method.program(param, torch.float32, self._check({**group, **defaults}), 0)

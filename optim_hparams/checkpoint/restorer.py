@@ -71,7 +71,7 @@ class Restorer(ABC):
             for group, new in zip(self.optimizer.param_groups, staged.groups):
                 group.update(new)
             self.optimizer.state.update(staged.other_state)
-            self.optimizer.state.update({param: for_users(state) for param, state in staged.state.items()})
+            self.optimizer.state.update({param: for_users(state, param) for param, state in staged.state.items()})
 
         return commit
 

@@ -33,7 +33,7 @@ class Variant(NamedTuple):
     rounding: str = "nearest"
     clips_values: bool = False
     ndim: int | None = None  # None if the rule does not ask for it
-    is_cpu: bool | None = None  # likewise
+    matrix_dtype: torch.dtype | None = None  # in which the device best multiplies matrices. Likewise
     records: bool = False  # whether to measure the weights and the update too
 
     @property

@@ -44,7 +44,7 @@ _FINEST_FIRST = (Per.ELEMENT, Per.ROW, Per.COLUMN, Per.MATRIX, Per.TENSOR)
 def compile_program(variant: Variant) -> Program:
     traced = trace(variant)
     # So that tensors share a program if they differ only in what the rule does not ask about.
-    general = variant._replace(**dict.fromkeys({"ndim", "is_cpu"} - traced.asked))  # type: ignore[arg-type]
+    general = variant._replace(**dict.fromkeys({"ndim", "matrix_dtype"} - traced.asked))  # type: ignore[arg-type]
     return _Cutter(variant, traced).program() if general == variant else compile_program(general)
 
 

@@ -110,7 +110,8 @@ def _encode(x: Value, random: Bits | int) -> tuple[Bits, Bits]:
 def _level_by_subtracting(x: Value, base: Bits, sign_bit: Bits, random: Bits | int) -> Bits:
     size, origin, infinite = bits_of(x) & 0x7FFFFFFF, base << 23, _non_finite_level(sign_bit)
     normal = size.at_least(bits_of(size.as_float() * _literal(0.5) + origin.as_float()))
-    return ((normal - origin + random) >> _DROPPED).at_most(choose_bits(x == x, infinite, infinite + 1))
+    level = (normal - origin + random) >> _DROPPED
+    return choose_bits(size < _INFINITY, level, choose_bits(x == x, infinite, infinite + 1))
 
 
 def _level_by_multiplying(x: Value, base: Bits, sign_bit: Bits, random: Bits | int) -> Bits:

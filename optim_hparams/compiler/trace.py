@@ -24,7 +24,7 @@ class Trace(NamedTuple):
     kept: dict[str, Value]  # the new values of `Rule.kept`
     recorded: tuple[Value, ...]
     gradient_sign: Value
-    asked: set[str]  # what the rule asked about the parameter: `ndim`, `is_cpu`
+    asked: set[str]  # what the rule asked about the parameter: `ndim`, `matrix_dtype`
 
 
 class _Weight(Value):
@@ -40,9 +40,9 @@ class _Weight(Value):
         return self._variant.ndim
 
     @property
-    def is_cpu(self) -> bool | None:
-        self.asked.add("is_cpu")
-        return self._variant.is_cpu
+    def matrix_dtype(self) -> torch.dtype | None:
+        self.asked.add("matrix_dtype")
+        return self._variant.matrix_dtype
 
 
 class _States:

@@ -184,6 +184,12 @@ class ClippingOptimizer(Optimizer):
         """
         self._buffers = Buffers(model)
 
+    def _learn_of(self, model: torch.nn.Module) -> None:
+        """What only the model can tell."""
+        if not self._buffers.floats():
+            self.average_buffers(model)
+        self._outlines.note_model(model)
+
     def _require_averages(self) -> None:
         if not any(member._averages() for member in self._members_that_are_fused()):
             raise ConfigError("no average of the weights is kept: give the optimizer an ema_decay", ["averaged"])
@@ -274,6 +280,7 @@ class ClippingOptimizer(Optimizer):
         threshold = clip.threshold * number("clip_factor", self.clip_factor) if clip.threshold else math.inf
         if threshold == 0:
             raise ConfigError("the schedule has taken the threshold to 0, which would erase every gradient", ["clip"])
+        found_inf = getattr(self, "found_inf", None)
         return Policy(
             nonfinite=self._nonfinite_with(clip),
             max_skips=self._max_skips,
@@ -288,7 +295,7 @@ class ClippingOptimizer(Optimizer):
             threshold=threshold,
             # A GradScaler sets these two around the step of an optimizer that was made with fused=True.
             loss_scale=getattr(self, "grad_scale", None),
-            found_inf=getattr(self, "found_inf", None),
+            found_inf=found_inf if isinstance(found_inf, Tensor) else None,  # it is 0 if there is no gradient
         )
 
     def _nonfinite_with(self, clip: Clip | None) -> str:
@@ -386,4 +393,4 @@ class ClippingOptimizer(Optimizer):
             self._clipping.assign(state["_clip"], self.param_groups)
             self._stepper.skips = SkipState.read(state.get("_saved_skip_state", {}))
             states = state.get("state", {})
-            states.update({param: for_users(entries) for param, entries in states.items()})
+            states.update({param: for_users(entries, param) for param, entries in states.items()})

@@ -18,6 +18,7 @@ from .._errors import ConfigError
 from .._signals import uninterrupted
 from .._torch import STEPPED, hooks_of
 from ..params.naming import describe_param
+from ..params.operands import local
 from ..params.sharding import is_distributed, is_dtensor, is_offloaded
 from ..rules.rule import Groups
 from ..step.binding import Binding
@@ -93,6 +94,9 @@ class _Collector:
 
     def _step(self, waiting: _Waiting) -> None:
         with self._stepper.lock, uninterrupted():  # or Ctrl-C could come between the step and its count
+            for grad in (local(grad) for grad in waiting.grads.values() if grad.layout == torch.strided):
+                if grad.is_cuda:  # it may have been made on another stream, which would reuse it as soon as it is freed
+                    grad.record_stream(torch.cuda.current_stream(grad.device))
             self._stepper.step(self._members, self._groups, self._policy, only=dict(sorted(waiting.grads.items())))
             self.stepped += len(waiting.grads)
             self.backends += self._stepper.backends

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -23,6 +23,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._errors import ConfigError, brief, choose, under
 from .._numbers import BELOW_ONE, FINITE, NOT_NEGATIVE
+from ..backends.devices import matrix_dtype
 from ..compiler.decay import SCALED
 from ..rules import Rule, State, Value, maximum, norm
 from ..rules.reductions import MatrixCall, of_shape
@@ -87,7 +88,7 @@ _SCALES = {"original": _original_scale, "match_rms_adamw": _adamw_scale, "spectr
 
 
 def _iteration_dtype(group: Group, x: Tensor) -> torch.dtype:
-    default = x.dtype if x.is_cpu else torch.float16
+    default = x.dtype if x.is_cpu else matrix_dtype(x.device)
     return {"auto": default, "bf16": torch.bfloat16, "fp32": torch.float32}[group["ns_dtype"]]
 
 
@@ -122,14 +123,19 @@ def _pieces(stack: Tensor) -> Sequence[Tensor]:
     return stack.split(1) if stack.is_cpu else [stack]
 
 
+def _cut(x: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
+    """As `split`, whose views lazy devices cannot write through."""
+    return [x.narrow(dim, stop - size, size) for stop, size in zip(accumulate(sizes), sizes)]
+
+
 def _orthogonal_updates(stack: Tensor, group: Group, row_var: Tensor | None = None) -> Tensor:
     if stack.numel() == 0:
         return stack
     _, rows, columns = _as_matrices(group, stack.shape[1:])
     sizes, dim = _split(group, rows, columns)
     for piece, own in zip(_pieces(stack), repeat(None) if row_var is None else _pieces(row_var)):
-        parts = piece.view(-1, rows, columns).split(sizes, dim)
-        variances = repeat(None) if own is None else own.flatten(0, 1).split([part.shape[1] for part in parts], 1)
+        parts = _cut(piece.view(-1, rows, columns), sizes, dim)
+        variances = repeat(None) if own is None else _cut(own.flatten(0, 1), [part.shape[1] for part in parts], 1)
         for part, variance in zip(parts, variances):
             part.copy_(_orthogonal_update(part, group, variance))
     return stack
@@ -150,7 +156,7 @@ def _orthogonal_update(x: Tensor, group: Group, row_var: Tensor | None) -> Tenso
 
 
 def _check_products(group: Group, shape: Sequence[int], device: torch.device) -> None:
-    if group["ns_dtype"] == "auto" and device.type != "cpu":
+    if group["ns_dtype"] == "auto" and matrix_dtype(device) == torch.float16:
         for rows, columns in _parts_of(group, shape):
             product_for(group["backend"], rows, columns, device)
 
@@ -176,15 +182,15 @@ def _direction(param: Any, grad: Value, state: Any, c: Any) -> Value:
     x = state.momentum_buffer = c.momentum * state.momentum_buffer + (1 - c.momentum) * grad
     if c.nesterov:
         x = c.momentum * x + (1 - c.momentum) * grad
-    is_16_bits = c.in_bf16 or not (c.in_fp32 or param.is_cpu)
-    if c.normalises_rows or not c.is_one_matrix or not is_16_bits or param.dtype == torch.float64:
+    dtype = torch.bfloat16 if c.in_bf16 else torch.float32 if c.in_fp32 else param.matrix_dtype
+    if c.normalises_rows or not c.is_one_matrix or dtype == torch.float32 or param.dtype == torch.float64:
         states = (("row_var", state.row_var.detail),) if c.normalises_rows else ()
         return c.lr * MatrixCall(_orthogonal_updates, states, check=_check_products).on(x)
 
     # In the usual case on a GPU, the passes do all but the iteration itself, and hand it the matrices in its dtype.
-    if not c.in_bf16:
+    if dtype == torch.float16:
         x = x / maximum(c.norm_factor * norm(x) + c.norm_offset, c.least_norm)
-    call = MatrixCall(_in_16_bits, dtype=torch.bfloat16 if c.in_bf16 else torch.float16, check=_check_products)
+    call = MatrixCall(_in_16_bits, dtype=dtype, check=_check_products)
     scale = next(function for name, function in _SCALES.items() if getattr(c, name))
     return c.lr * (call.on(x) * of_shape(scale))
 
@@ -206,7 +212,7 @@ class Muon(FusedOptimizer, _TorchMuon):
         eps: The least norm that a matrix is divided by.
         ns_steps: Steps of the iteration.
         adjust_lr_fn: How a matrix's shape scales lr: original (the default), match_rms_adamw or spectral_unclamped.
-        ns_dtype: The iteration's dtype: bf16, fp32, or auto, which is fp16 on a GPU and at least fp32 on the CPU.
+        ns_dtype: The iteration's dtype: bf16, fp32, or auto, which is fp16 on most GPUs and at least fp32 on the CPU.
         iteration: newton_schulz, or polar_express, whose coefficients change at each step.
         row_beta: If set, the decay rate of NorMuon's average of each row's mean square, such as 0.95.
         matrices: For more than two dimensions: flatten (a convolution), or stack (experts, each on its own).

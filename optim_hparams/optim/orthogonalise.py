@@ -60,7 +60,7 @@ def orthogonalised(x: Tensor, polynomials: Sequence[Polynomial], backend: str) -
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         return x
     spare = torch.empty_like(x)  # in the layout of `x`, so that a tall matrix is never transposed in memory
-    small = x.new_empty(4, len(x), rows, rows).unbind()  # reused, so that they stay in the processor's cache
+    small = [x.new_empty(len(x), rows, rows) for _ in range(4)]  # reused, so that they stay in the processor's cache
     for steps in _runs(polynomials):
         gram = torch.bmm(x, x.mT, out=small[0])
         x, spare = torch.bmm(_combined(steps, gram, *small[1:]), x, out=spare), x

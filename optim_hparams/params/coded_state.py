@@ -1,4 +1,4 @@
-"""A parameter's state in 8 bits, which users read and edit as ordinary tensors."""
+"""A parameter's state in 8 bits or in host memory, which users read, edit and move as ordinary tensors."""
 
 from __future__ import annotations
 
@@ -58,6 +58,7 @@ class CodedState(_Dict):
 
     Reading `exp_avg` decodes it into a real tensor. Edits of that are encoded at the next step or save, or once it has
     been dropped and other parameters' states are read. While it is in use, each step brings it up to date.
+    A GPU's tensor that is assigned in place of an offloaded one is copied to the host, since trainers move all state.
 
     Attributes:
         floats: Those that are decoded now, by name.
@@ -94,7 +95,8 @@ class CodedState(_Dict):
             for name in [name for name in self.floats if key in eight_bit_keys(name)]:
                 if dict.get(self, key) is not value and not self.floats[name].is_edited():
                     del self.floats[name]  # the new codes outdate them
-            dict.__setitem__(self, key, value)
+            old = dict.get(self, key)
+            dict.__setitem__(self, key, old.detach().copy_(value) if _goes_back_to_host(old, value) else value)  # type: ignore[union-attr]
         elif key not in self.floats or self.floats[key].tensor is not value:
             _decoded_states.add(self)
             self.floats[key] = _Floats(value, None)
@@ -166,6 +168,11 @@ class CodedState(_Dict):
         floats.decoded_from = coded[0].clone(), coded[1].clone()
 
 
+def _goes_back_to_host(old: Any, new: Any) -> bool:
+    is_alike = type(old) is type(new) is Tensor and (old.shape, old.dtype) == (new.shape, new.dtype)
+    return is_alike and new.is_cuda and old.is_cpu and old.is_pinned()
+
+
 def _fits(floats: Any, codes: Tensor) -> bool:
     is_alike = isinstance(floats, Tensor) and type(floats.data) is type(codes) and floats.layout == torch.strided
     return is_alike and floats.shape == codes.shape and floats.is_floating_point()
@@ -202,6 +209,10 @@ def as_stored(state: Mapping[str, Any]) -> Mapping[str, Any]:
     return state.stored() if isinstance(state, CodedState) else state
 
 
-def for_users(stored: dict[str, Any]) -> dict[str, Any]:
+def for_users(stored: dict[str, Any], param: Any) -> dict[str, Any]:
     """The reverse of `as_stored`."""
-    return CodedState(stored) if type(stored) is dict and eight_bit_names(stored) else stored
+    if type(stored) is not dict:
+        return stored
+    on_host = (value for value in stored.values() if type(value) is Tensor and value.is_cpu and value.ndim)
+    is_offloaded = isinstance(param, Tensor) and param.is_cuda and any(value.is_pinned() for value in on_host)
+    return CodedState(stored) if is_offloaded or eight_bit_names(stored) else stored

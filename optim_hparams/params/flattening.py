@@ -1,15 +1,18 @@
-"""Noticing that another tool has put flat shards in the groups, as FSDP1 and DeepSpeed's ZeRO do."""
+"""Noticing that another tool has put shards in the groups that look like whole tensors, as FSDP1 does."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from .._torch import is_flattened_by_fsdp1
-from .sharding import is_distributed
+from .sharding import is_distributed, is_dtensor
 
 BY_FSDP1 = "FSDP1 has flattened the parameters into shards that do not tell how they fit together"
 BY_REPLACING = "another tool, such as DeepSpeed's ZeRO, has replaced a group's parameters with flat shards of them"
+BY_TRANSFORMERS = "transformers' tensor parallelism has cut the parameters into shards that are plain tensors"
 
 
 class _Given(NamedTuple):
@@ -23,6 +26,14 @@ class Outlines:
 
     def __init__(self) -> None:
         self._given: dict[int, _Given] = {}
+        self._is_cut_by_transformers = False
+
+    def note_model(self, model: nn.Module) -> None:
+        meshes = ((module, vars(module).get("_hf_device_mesh")) for module in model.modules())
+        cut = (module for module, mesh in meshes if mesh is not None and mesh.size() > 1)
+        self._is_cut_by_transformers = any(
+            not is_dtensor(param) for module in cut for param in module.parameters(False)
+        )
 
     def note(self, groups: Sequence[Mapping[str, Any]]) -> None:
         for group in groups:
@@ -42,4 +53,4 @@ class Outlines:
             given = self._given[id(group)]
             if given.ids.isdisjoint(map(id, params)) and (given.has_matrices or len(params) != len(given.ids)):
                 return BY_REPLACING
-        return None
+        return BY_TRANSFORMERS if self._is_cut_by_transformers else None

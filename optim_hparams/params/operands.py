@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._torch import is_fake, is_lazy_zero, shard_of
+from ..backends.devices import abilities_of
 from ..backends.memory import is_backed, is_dense, is_plain, repeats_elements, same_order
 from ..compiler.program import HALF_DTYPES, Program
 from .sharding import is_dtensor, placed_like
@@ -46,7 +47,7 @@ def conformed(grad: Any, param: Tensor) -> Any:
 
 
 def require_memory(tensor: Tensor, what: str) -> None:
-    if is_plain(tensor) and not is_backed(tensor):
+    if is_plain(tensor) and abilities_of(tensor.device).has_addresses and not is_backed(tensor):
         raise ValueError(f"the storage of {what} has been freed or shrunk")
 
 

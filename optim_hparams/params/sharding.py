@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._torch import shard_of
+from ..backends.devices import widest_float
 from ..backends.ledger import to_device
 from ..backends.runner import LocalSum
 from ..compiler.columns import OVERFLOW_SCALE
@@ -70,15 +71,19 @@ def _from_shard(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequ
     return DTensor.from_local(shard, mesh, placements, run_check=False, shape=torch.Size(shape), stride=strides)
 
 
+def _sent_to(device: Any, sums: Tensor) -> Tensor:
+    return sums.to(device, widest_float(torch.device(device)))
+
+
 def _all_reduce(message: Tensor, mesh: Any, dims: Iterable[int | None]) -> Tensor:
     """The sum over those dimensions of `mesh`. None stands for the whole world.
 
     If the message is on the host and the mesh on GPUs, this waits for the device.
     """
-    sent = message.to(mesh.device_type)
+    sent = _sent_to(mesh.device_type, message)
     for dim in dims:
         dist.all_reduce(sent, group=None if dim is None else mesh.get_group(dim))
-    return sent.to(message.device)
+    return sent.to(message.device).to(message.dtype)
 
 
 class Shards:
@@ -152,9 +157,9 @@ class Span:
         return self._shares_on[tensor.device]
 
     def all_reduce(self, message: Tensor) -> Tensor:
-        sent = message.to(self._device)
+        sent = _sent_to(self._device, message)
         dist.all_reduce(sent, group=self._group)
-        return sent.to(message.device)
+        return sent.to(message.device).to(message.dtype)
 
     def weighted(self, ledger: Tensor) -> Tensor:
         """Each row times this rank's share of it."""
@@ -190,7 +195,7 @@ def complete_sums(stages: Iterable[ShardedSums]) -> None:
     for (*_, mesh_dim), mesh, piece in sorted(wanted, key=lambda entry: entry[0]):  # one order on all ranks
         messages[mesh, mesh_dim].append(piece)
     for (mesh, mesh_dim), pieces in messages.items():
-        message = torch.cat([piece.to(mesh.device_type) for piece in pieces]).double()
+        message = torch.cat([_sent_to(mesh.device_type, piece) for piece in pieces])
         torch._foreach_copy_(pieces, _all_reduce(message, mesh, [mesh_dim]).split([len(piece) for piece in pieces]))
 
 

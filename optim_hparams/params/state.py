@@ -165,7 +165,7 @@ def store(new: Mapping[str, Any], param: Tensor, states: dict[Tensor, dict[str, 
             dict.pop(state, key, None)
         else:
             dict.__setitem__(state, key, value)
-    states[param] = for_users(state)
+    states[param] = for_users(state, param)
 
 
 def unread_keys(state: Mapping[Any, Any], layouts: Mapping[str, StateLayout]) -> list[Any]:

@@ -20,6 +20,7 @@ from torch import Tensor
 from .._torch import make_guard
 from ..backends.batch import matrix_shape
 from ..backends.choice import BackendError
+from ..backends.devices import matrix_dtype
 from ..backends.memory import overlapping
 from ..compiler.coefficients import all_coefficients, signature_of
 from ..compiler.program import HALF_DTYPES, Program, Variant
@@ -53,7 +54,9 @@ class Method(NamedTuple):
         weight, storage = local(param), settings["storage"]
         signature = signature_of(all_coefficients(self.rule, settings, int(steps) + 1))
         formats = weight.dtype, grad_dtype, storage.dtype_for(param), storage.rounding_for(weight.dtype)
-        return compile_program(Variant(self.rule, signature, *formats, ndim=param.ndim, is_cpu=weight.is_cpu))
+        return compile_program(
+            Variant(self.rule, signature, *formats, ndim=param.ndim, matrix_dtype=matrix_dtype(weight.device))
+        )
 
 
 class Bound(NamedTuple):
@@ -151,7 +154,7 @@ class Binding:
     def _switch(self, bucket: Bucket) -> list[int]:
         """Give unchanged parameters the programs for their switches. The result is the positions that need no more."""
         key, served = bucket.key, []
-        variant = key.program.variant._replace(ndim=bucket.params[0].ndim, is_cpu=key.device.type == "cpu")
+        variant = key.program.variant._replace(ndim=bucket.params[0].ndim, matrix_dtype=matrix_dtype(key.device))
         for index, (group, step) in enumerate(bucket.counts.read()):
             positions = bucket.positions[bucket.counts.distinct_index == index]
             if step is not None:
@@ -223,7 +226,7 @@ class Binding:
         self._bytes_written[position] = 0
         for column, tensor in enumerate(written):
             if tensor is count or not obstacle:  # the others may have no address
-                noted.addresses[position, column] = tensor.data_ptr()
+                noted.addresses[position, column] = tensor.data_ptr() if tensor is count else key.locate(tensor)
                 self._bytes_written[position, column] = 0 if key.is_held or tensor is count else tensor.nbytes
         self._place(position, key)
         return new

@@ -6,7 +6,7 @@ They run for every parameter at every step, so they go through whole lists with 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain, compress, repeat
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._torch import shards_of
+from ..backends.devices import abilities_of, place_without_address
 from ..compiler.program import GRAD, PARAM, Program
 from ..params.coded_state import CodedState, as_stored
 from ..params.operands import local
@@ -59,6 +60,11 @@ class BucketKey:
     @cached_property
     def has_codes(self) -> bool:
         return any(layout.dtype == torch.uint8 for layout in self.checked_for.states.values())
+
+    @cached_property
+    def locate(self) -> Callable[[Tensor], int]:
+        """Gives a tensor's address, or what stands for one."""
+        return Tensor.data_ptr if abilities_of(self.device).has_addresses else place_without_address
 
     def can_switch_to(self, program: Program) -> bool:
         """Whether what was checked at binding is enough for `program` too."""
@@ -106,10 +112,10 @@ class Bucket:
             return None
         getters, key_counts, guards, addresses, sizes = self._expected
         states = list(map(state.get, self.param_list, repeat(_NO_STATE)))
-        if self.key.has_codes:
-            if not all(map(isinstance, states, repeat(CodedState))):
-                return None
-            states = list(map(CodedState.stored, states))  # type: ignore[arg-type]
+        if self.key.has_codes and not all(map(isinstance, states, repeat(CodedState))):
+            return None
+        if self.key.has_codes or self.key.is_offloaded:
+            states = list(map(as_stored, states))  # type: ignore[arg-type]
         if list(map(len, states)) != key_counts:
             return None
         try:
@@ -123,10 +129,11 @@ class Bucket:
         # Only after the guards are they known to be tensors.
         if not all(map(type(guards[0]).check, guards, grads, *written)):
             return None
-        if list(map(Tensor.data_ptr, chain(*written))) != addresses:
+        locate, (weights, counts, *moments) = self.key.locate, written
+        if [*map(locate, weights), *map(Tensor.data_ptr, counts), *map(locate, chain(*moments))] != addresses:
             return None
-        grad_addresses = list(map(Tensor.data_ptr, grads))  # which are new at every step
-        if not _are_in_memory(grads, grad_addresses, sizes):
+        grad_addresses = list(map(locate, grads))  # which are new at every step
+        if locate is not place_without_address and not _are_in_memory(grads, grad_addresses, sizes):
             return None
         return dict(zip(self.key.written, written), **{GRAD: grads}), grad_addresses
 

@@ -110,9 +110,10 @@ class MatrixJob(FusedJob):
         params = [self.params[index] for index in round_.indices]
         tensors = {name: [column[index] for index in round_.indices] for name, column in self.tensors.items()}
         for call in self.program.calls if self.backend_name == "torch" else ():
-            tensors[call.stack.name] = [matrix for stack in round_.stacks for matrix in self._view(stack, call)]
+            views = (self._view(stack, call) for stack in round_.stacks)  # lazy devices cannot write through `unbind`
+            tensors[call.stack.name] = [view[index] for view in views for index in range(len(view))]
         proceeds = self.ledger.proceeds() if self._may_skip else True
-        if isinstance(proceeds, Tensor):  # a skipped pass writes nothing, and a function must not be given leftovers
+        if proceeds is not True:  # a skipped pass writes nothing, and a function must not be given leftovers
             self._memory[: round_.size].zero_()
 
         # The function works on copies of its states, which are stored once the last stage has run.
@@ -125,6 +126,8 @@ class MatrixJob(FusedJob):
                 self._call(call, round_, copies)
             if self.bucket.key.is_sharded and stage.partials:
                 complete_sums([ShardedSums(self.rows[round_.indices], params, round_.runner.local_sums(number))])
+        if proceeds is False:
+            return
         for stack, states in zip(round_.stacks, copies):
             for name, new in states.items():
                 held = tensors[name][stack.members]
@@ -145,7 +148,7 @@ class MatrixJob(FusedJob):
                 wanted = f"a tensor of shape {stack.shape} on {self.device}"
                 raise ValueError(f"the function of on_matrices must return {wanted}")
             place = self._view(stack, call)  # anew, in case the function has changed its view
-            shares_memory = result.untyped_storage().data_ptr() == place.untyped_storage().data_ptr()
+            shares_memory = result.untyped_storage() is place.untyped_storage()
             if not result.is_set_to(place) or result.is_neg():
                 place.copy_(result.clone() if shares_memory else result)
 

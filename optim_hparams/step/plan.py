@@ -231,6 +231,19 @@ class LaunchPlan:
         """Update the parameters, store any new state, and count the step."""
         for job in self._alone:
             job.run()
+        self._run_stages()
+        for job in self._staged:
+            job.finish()
+
+    def skip(self) -> None:
+        """Make the update's collectives, as a rank does that has not waited for the decision. Nothing is written."""
+        for job in self._alone:
+            if isinstance(job, MatrixJob) and job.computes and job.bucket.key.is_sharded:
+                job.run()
+        if any(stage.sharded or (stage.pooling and self._span is not None) for stage in self._stages):
+            self._run_stages()
+
+    def _run_stages(self) -> None:
         for number, (jobs, sharded, pooling) in enumerate(self._stages):
             for job in jobs:
                 job.run_stage(number)
@@ -238,8 +251,6 @@ class LaunchPlan:
                 complete_sums([job.sharded_sums(number) for job in sharded])
             for of_one_optimizer in pooling:
                 self._pool(of_one_optimizer, number)
-        for job in self._staged:
-            job.finish()
 
     def _pool(self, jobs: Sequence[FusedJob], stage: int) -> None:
         """Take a rule's sums over all of its optimizer's parameters. They stay on the ledger's device."""

@@ -8,12 +8,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..backends.batch import as_one_row
 from ..backends.choice import TORCH
-from ..backends.torch_ops.sums import WITHOUT_FLOAT64
+from ..backends.devices import widest_float
 from ..compiler import columns
 from ..compiler.decision import decision
 from ..compiler.program import GRAD, Tally
@@ -80,7 +79,7 @@ def clip_adaptively(param: Tensor, grad: Any, policy: Policy) -> Tensor:
     """A clipped copy of `grad`. A unit is a slice along the first dimension, or the whole of a vector."""
     if grad.is_sparse:
         return clip_adaptively(param, grad.to_dense(), policy).to_sparse(grad.sparse_dim())
-    wide = torch.float32 if param.device.type in WITHOUT_FLOAT64 else torch.float64  # large squares overflow fp32
+    wide = widest_float(param.device)  # large squares overflow fp32
 
     def unit_norms(tensor: Tensor) -> Tensor:
         dims = tuple(range(1 if tensor.ndim > 1 else 0, tensor.ndim))

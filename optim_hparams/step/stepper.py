@@ -87,6 +87,8 @@ class Stepper:
                     if runs:
                         plan.run()
                         pending.note_update(plan)
+                    else:
+                        plan.skip()
                     self._pending, self.backends = pending, plan.backends
                 if not pending.needs_waiting:
                     self.finish_previous_step(groups)

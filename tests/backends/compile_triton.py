@@ -48,7 +48,7 @@ def programs(crossed):
         param = torch.zeros(2, 2)
         optimizer = make(key, [param], **{"momentum": 0.0, **switches} if key == "sgd" else switches)
         settings = optimizer._settings(optimizer.param_groups[0])
-        variants.append(optimizer._method().program(param, F32, settings, 0).variant._replace(is_cpu=False))
+        variants.append(optimizer._method().program(param, F32, settings, 0).variant._replace(matrix_dtype=F16))
     pairs = (
         itertools.product(variants, PRECISIONS)
         if crossed
@@ -65,8 +65,8 @@ def compile_for(kernel, target):
     return triton.compile(ASTSource(kernel, types), target=TARGETS[target], options=options)
 
 
-def compile_product(target):
-    constants = {"n": 768, "k": 3072, "adds": True, "tile": products.TILE, "depth": products.DEPTH}
+def compile_product(target, n, k):
+    constants = {"n": n, "k": k, "adds": True, "tile": products.TILE, "depth": products.DEPTH}
     types = dict.fromkeys(("x", "y", "added", "out"), "*fp16") | {"alpha": "fp32", "beta": "fp32"}
     aligned = {(number,): [["tt.divisibility", 16]] for number in range(4)}
     source = ASTSource(products.lower_tiles, types | dict.fromkeys(constants, "constexpr"), constants, aligned)
@@ -124,7 +124,9 @@ def main(arguments):
         faults += filter(None, (fault_of(walk, target, label) for walk, label in chosen))
         for kernel in (kernels.add_chunks, *map(kernels.define_kernel, small[share])):
             assert spills(compile_for(kernel, target)) == 0
-        compile_product(target)
+        for shape in (768, 3072), (200, 1032):  # both widths are multiples of 8, or the kernel is not used
+            if spilled := spills(compile_product(target, *shape)):
+                faults.append(f"{target}: the product of {shape} spills {spilled}")
         print(f"{target}: {len(chosen) + len(small[share]) + 2} kernels on Triton {triton.__version__}", flush=True)
     assert not faults, "\n".join(faults)
 

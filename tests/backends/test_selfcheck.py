@@ -71,9 +71,9 @@ FAULTS = {
 def plant(monkeypatch, module, fault):
     sound = module.source
 
-    def faulty(kernel):
-        assert fault(sound(kernel)) != sound(kernel)
-        return fault(sound(kernel))
+    def faulty(*args):
+        assert fault(sound(*args)) != sound(*args)
+        return fault(sound(*args))
 
     monkeypatch.setattr(module, "source", faulty)
 

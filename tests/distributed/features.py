@@ -14,6 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from optim_hparams import ConfigError, Recipe, optim
+from optim_hparams.backends.ledger import Reading
 from tests.distributed.models import (
     WITH_NORMS,
     assert_matches_one_process,
@@ -158,3 +159,20 @@ def prodigy_and_schedule_free_see_all_shards(folder):
         torch.testing.assert_close(whole(model.parameters()), list(alone.parameters()))
     with pytest.raises(ConfigError, match="ZeroRedundancyOptimizer"):
         fit(alone, ZeroRedundancyOptimizer(alone.parameters(), optim.Prodigy))
+
+
+def a_skipped_step_makes_the_same_collectives_whether_a_rank_waits_or_not(folder):
+    """Rank 0 learns of the skip only afterwards, as on a GPU. Rank 1 knows at once, as after a fallback."""
+    for key in WITH_NORMS:
+        model = sharded()
+        optimizer, _ = recipe_with_norms(key).build(model)
+        optimizer.clip = 1.0
+        fit(model, optimizer, steps=range(1), part=my_part())
+        before = [weight.clone() for weight in whole(model.parameters())]
+        for weight in model.parameters():
+            weight.grad = torch.full_like(weight, torch.nan)
+        with mock.patch.object(Reading, "needs_waiting", dist.get_rank() == 0):
+            optimizer.step()
+        assert optimizer.skipped_steps == 1
+        assert_identical(whole(model.parameters()), before)
+        assert {int(state["step"]) for state in optimizer.state.values()} == {1}

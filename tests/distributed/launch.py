@@ -29,6 +29,7 @@ SCENARIOS = {
         resuming.eight_bit_state_resumes_exactly,
         features.averages_of_sharded_weights,
         features.all_ranks_skip_a_spike_that_one_of_them_sees,
+        features.a_skipped_step_makes_the_same_collectives_whether_a_rank_waits_or_not,
         features.recorded_norms_are_of_whole_tensors,
         resuming.every_way_to_save_resumes_shards,
         resuming.load_checkpoints_of_four_ranks,

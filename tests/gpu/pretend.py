@@ -7,6 +7,7 @@ It knows nothing of time, streams, races, or the code that Triton's compiler mak
 
 import contextlib
 import dataclasses
+import types
 import weakref
 from collections import Counter
 
@@ -17,9 +18,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from optim_hparams.backends import choice
+from optim_hparams.backends import choice, devices
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+_ask_device = devices._abilities_of.__wrapped__
 
 _ASK_NOTHING = ("empty", "new_empty", "_unsafe_view", "is_set_to", "_local_scalar_dense")  # as beginnings of names
 _READ_THE_DEVICE = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "unique")
@@ -36,12 +38,25 @@ class Seen:
 
 class PretendGpu:
     def __init__(self):
-        self.runs_kernels = True
+        self.runs_kernels = self.has_float64 = True
+        self.recorded_streams = []
         self._on_device, self._pinned = weakref.WeakSet(), weakref.WeakSet()
         self._target = None  # the device that the call in progress was told to make its result on
         self._queued = 0  # operations so far
         self._seen, self._queued_before, self._is_watching = Seen(), 0, False
-        self._reachable = np.zeros((0, 2), np.uint64)
+        self.reachable = np.zeros((0, 2), np.uint64)
+
+    def become(self, card):
+        """Such as sm_75 or gfx90a. For mps or xpu, it has what is assumed of those, and no Triton."""
+        patch, ask = self._monkeypatch, _ask_device
+        properties = types.SimpleNamespace(major=int(card[3:-1]) if card[:3] == "sm_" else 9, gcnArchName=card)
+        with patch.context() as briefly:
+            briefly.setattr(torch.version, "hip", "7.0" if card.startswith("gfx") else None)
+            briefly.setattr(torch.cuda, "is_available", lambda: True)
+            briefly.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+            abilities = ask(torch.device(card) if card in ("mps", "xpu") else CUDA)
+        patch.setattr(devices, "_abilities_of", lambda device: abilities if device.type == "cuda" else ask(device))
+        self.has_float64 = abilities.has_float64
 
     def holds(self, tensor):
         return _has_memory(tensor) and tensor.untyped_storage() in self._on_device
@@ -63,6 +78,7 @@ class PretendGpu:
     def installed(self, monkeypatch):
         from triton.runtime import interpreter
 
+        self._monkeypatch = monkeypatch
         functions, engine = _Functions(self), torch.autograd._engine_run_backward
         launch, builder = interpreter.InterpretedFunction.run, interpreter.InterpreterBuilder
 
@@ -71,9 +87,10 @@ class PretendGpu:
                 return engine(*args, **kwargs)
 
         monkeypatch.setattr(torch.autograd, "_engine_run_backward", backward)
-        monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *args, **kw: self._launch(launch, args, kw))
+        monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *args, **kw: self.launch(launch, args, kw))
         monkeypatch.setattr(builder, "create_masked_load", self._fenced(builder.create_masked_load, mask_at=0))
         monkeypatch.setattr(builder, "create_masked_store", self._fenced(builder.create_masked_store, mask_at=1))
+        monkeypatch.setattr(Tensor, "record_stream", lambda tensor, stream: self.recorded_streams.append(stream))
         monkeypatch.setattr(torch.cuda, "Event", lambda: _Event(self))
         monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: "the only stream")
@@ -98,19 +115,19 @@ class PretendGpu:
         finally:
             self._target = None
 
-    def _launch(self, launch, args, kwargs):
+    def launch(self, launch, args, kwargs):
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             if not all(self.holds(own) or self.is_pinned(own) for own in args if isinstance(own, Tensor)):
                 raise ValueError("a kernel was given a host tensor")
             self._queue("launch")
             spans = [(own.data_ptr(), own.data_ptr() + own.nbytes()) for own in (*self._on_device, *self._pinned)]
-            self._reachable = np.array(sorted([(0, 0), *spans]), np.uint64)
+            self.reachable = np.array(sorted([(0, 0), *spans]), np.uint64)
             return launch(*args, **kwargs) if self.runs_kernels else None
 
     def _fenced(self, access, mask_at):
         def fenced(builder, pointers, *args):
             addresses = pointers.data[args[mask_at].data.astype(bool)]
-            starts, stops = self._reachable.T
+            starts, stops = self.reachable.T
             if (addresses >= stops[starts.searchsorted(addresses, "right") - 1]).any():
                 raise RuntimeError("a kernel reached for host memory")
             return access(builder, pointers, *args)
@@ -211,6 +228,9 @@ class _Operations(TorchDispatchMode):
             result = function(*args, **(kwargs or {}))
             if not function.is_view and (gpu._target == "cuda" if gpu._target else uses_device):
                 made = (own for own in tree_leaves(result) if isinstance(own, Tensor) and _has_memory(own))
+                made = list(made)
+                if not gpu.has_float64 and any(tensor.dtype == torch.float64 for tensor in made):
+                    raise RuntimeError(f"{name}: this device has no float64")
                 gpu._on_device.update(own.untyped_storage() for own in made if not any(own is old for old in given))
                 if gpu._is_watching:
                     gpu._seen.peak_bytes = max(gpu._seen.peak_bytes, gpu.bytes_in_use())

@@ -55,11 +55,11 @@ def test_inside_backward_each_batch_of_gradients_takes_two(gpu, monkeypatch):
 def test_muons_passes_run_once_for_each_round(gpu, monkeypatch):
     def muon(room):
         monkeypatch.setattr(matrices, "_ROUND_BYTES_ON_DEVICE", room)
-        return operations(gpu, optim.Muon, [(8, 8)] * 4 + [(4, 4)] * 4)
+        return operations(gpu, optim.Muon, [(16, 16)] * 4 + [(8, 8)] * 4)
 
     # A round has five launches of its own. Five iterations of a square stack take three products each, and a copy.
-    assert muon(2 * (4 * 64 + 4 * 16)) == 1 + 5 + 2 * 15
-    assert muon(2 * 2 * 64) == 1 + 3 * (5 + 15)
+    assert muon(2 * (4 * 256 + 4 * 64)) == 1 + 5 + 2 * 15
+    assert muon(2 * 2 * 256) == 1 + 3 * (5 + 15)
 
 
 def test_a_switch_that_flips_keeps_both_plans(gpu, monkeypatch):

@@ -34,7 +34,7 @@ def run_of(name, offload=True):
 
 
 def tensors_of(optimizer):
-    return [own for state in optimizer.state.values() for own in state.values() if type(own) is torch.Tensor]
+    return [own for state in optimizer.state.values() for own in dict.values(state) if type(own) is torch.Tensor]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -201,7 +201,7 @@ def test_adam_takes_little_over_two_bytes_in_memory_and_on_disk():
     optimizer = optim.AdamW(params, state_dtype="8bit")
     train(optimizer, params, 1)
     torch.save(optimizer.state_dict(), stream := io.BytesIO())
-    in_memory = sum(tensor.nbytes for state in optimizer.state.values() for tensor in state.values())
+    in_memory = sum(tensor.nbytes for state in optimizer.state.values() for tensor in dict.values(state))
     assert in_memory <= stream.tell() <= 2.15 * sum(tensor.numel() for tensor in params)
 
 
@@ -230,7 +230,7 @@ def test_8_bit_state_follows_a_change_of_layout():
     weight = noise((8, 9, 8, 9), 0)
     optimizer = optim.SGD([weight], momentum=0.5, state_dtype="8bit")
     train(optimizer, [weight], 1)
-    before = as_floats("momentum_buffer", optimizer.state[weight])
+    before = optimizer.state[weight]["momentum_buffer"].clone()
     weight.data = weight.data.contiguous(memory_format=torch.channels_last)
     weight.grad = torch.zeros_like(weight)
     optimizer.step()
@@ -265,7 +265,7 @@ def test_the_gpus_shorter_arithmetic_gives_the_same_codes_and_values(kernel):
     """For every code under every scale, and for blocks of any size with zeros, subnormal numbers, inf and NaN."""
 
     def converted(backend, source, target):
-        walk = conversion(source[0].dtype, target[0].dtype)
+        walk = conversion(source[0].dtype, target[0].dtype, is_stochastic=False)
         operands = (*storage.operands("source", source[0].dtype), *storage.operands("target", target[0].dtype))
         target = [tensor.clone() for tensor in target]
         tensors = {operand.name: [own] for operand, own in zip(operands, source + target)}

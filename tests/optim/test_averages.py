@@ -86,7 +86,7 @@ def test_a_rule_gives_its_parameters_what_an_optimizer_of_their_own_would():
         optimizer.load_state_dict(through_disk(optimizer.state_dict()))
     assert_identical(model[4].state_dict(), alone.state_dict())
     assert ["exp_avg_codes" in optimizer.state[model[n].weight] for n in (2, 4)] == [True, False]
-    held = sum(value.nbytes for state in optimizer.state.values() for value in state.values())
+    held = sum(value.nbytes for state in optimizer.state.values() for value in dict.values(state))
     assert recipe.plan(model).memory().state == held
     assert Recipe.load(recipe.to_dict()) == recipe
 

@@ -220,7 +220,7 @@ def test_8bit_state_tracks_fp32_and_resumes_exactly():
     train(coded, [weight], 10)
     moved = exact - random_params([(64, 130)])[0]
     assert 0 < (weight - exact).norm() < 0.1 * moved.norm()  # one code's rounding is up to 1/8 of its value
-    assert sum(value.nbytes for value in coded.state[weight].values()) < 2.15 * weight.numel()
+    assert sum(value.nbytes for value in dict.values(coded.state[weight])) < 2.15 * weight.numel()
 
     resumed, (twin,) = start("8bit")
     twin.data.copy_(weight)

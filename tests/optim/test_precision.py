@@ -20,7 +20,7 @@ def test_nearest_rounds_every_16_bit_number_as_torch_does(dtype, backend):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     weight, grad = every.clone(), every.roll(-900)
     weight.grad = grad
-    optim.SGD([weight], lr=0.5, backend=backend).step()
+    optim.SGD([weight], lr=0.5, backend=backend, rounding="nearest").step()
     assert_identical(weight, (every.float() - 0.5 * grad.float()).to(dtype))
 
 

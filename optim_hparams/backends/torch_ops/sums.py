@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ...compiler.program import Pass
 from ..batch import Tensors, reduced_shape
-
-WITHOUT_FLOAT64 = ("mps",)
+from ..devices import abilities_of
 
 
 class Accumulator:
@@ -77,7 +76,7 @@ def _totals(terms: list[Tensor], squared: bool) -> Tensor:
         arrays = (term.numpy(force=True).astype(np.float64).ravel("K") for term in terms)
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.array([np.einsum("i,i", x, x) if squared else x.sum() for x in arrays]))
-    if terms[0].device.type in WITHOUT_FLOAT64:
+    if not abilities_of(terms[0].device).has_float64:
         return scaled_squares(terms) if squared else torch.stack([term.sum() for term in terms])
     if squared:
         return torch.stack(torch._foreach_norm(terms, 2, dtype=torch.float64)).square()

@@ -21,8 +21,18 @@ _FROM_ARGUMENTS = re.compile(
 
 def has_our_scheduler(checkpoint: str) -> bool:
     """Such a run goes on with a recipe, as it began."""
-    path = Path(checkpoint) / "scheduler.pt"
-    return path.is_file() and is_our_scheduler(torch.load(path, weights_only=True, map_location="cpu"))
+    return (Path(checkpoint) / "scheduler.pt").is_file() and is_our_scheduler(read_scheduler(checkpoint))
+
+
+def read_scheduler(checkpoint: str) -> dict[str, Any]:
+    return torch.load(Path(checkpoint) / "scheduler.pt", weights_only=True, map_location="cpu")
+
+
+def loads_on_host(ours: Any, checkpoint: str) -> bool:
+    """Whether our optimizer offloads any state, and the checkpoint has it in the usual files."""
+    members = ours._members_that_are_fused() if ours is not None else ()
+    offloads = any(group.get("offload", member.offload) for member in members for group in member.param_groups)
+    return offloads and all((Path(checkpoint) / name).is_file() for name in ("optimizer.pt", "scheduler.pt"))
 
 
 def load_optimizer(trainer: Any, checkpoint: str) -> None:

@@ -34,8 +34,7 @@ def taken_over(optimizer: Optimizer, model: nn.Module, resume: str | None) -> Op
         with under("resume"):
             ours._resume_policy = choose("source of hyperparameters", resume, ("checkpoint", "config"))
     _give_names(ours, model)
-    if not ours._buffers.floats():
-        ours.average_buffers(model)
+    ours._learn_of(model)
     return adopted
 
 

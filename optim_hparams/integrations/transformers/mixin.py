@@ -26,7 +26,7 @@ from ...recipe import Recipe, as_recipe
 from . import arguments, hosted, resumed
 from .checks import check_averaged, check_in_backward, check_plateau, plateau_metric
 from .extras import with_extras
-from .files import describe_recipe, has_our_scheduler, load_optimizer, save_recipe
+from .files import describe_recipe, has_our_scheduler, load_optimizer, loads_on_host, read_scheduler, save_recipe
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -197,6 +197,13 @@ class RecipeMixin(_Base):
         self.create_optimizer()
         self.lr_scheduler = self._own_scheduler
         return self.lr_scheduler
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """With several GPUs, Trainer would read the whole file onto each, though the state is to stay on the host."""
+        if checkpoint is None or self.is_fsdp_enabled or not loads_on_host(self._ours, checkpoint):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        load_optimizer(self, checkpoint)
+        self.lr_scheduler.load_state_dict(read_scheduler(checkpoint))
 
     def _take_over(self, model: Any) -> None:
         if not self.is_deepspeed_enabled and unwrapped(self.optimizer) is not self._seen_optimizer:
