@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from . import comparisons, finetuning, memory, offload, overheads, report, small, steps, text, training, tuning
+from . import comparisons, finetuning, memory, offload, overheads, report, search, small, steps, text, training, tuning
 from .workloads import WORKLOADS
 
 PARTS = (
-    "steps", "small", "comparisons", "offload", "memory", "text", "widths", "untuned", "scaling",
+    "steps", "small", "comparisons", "offload", "memory", "text", "widths", "untuned", "search", "scaling",
     "checkpoints", "startup", "transformer", "precision", "finetuning", "soak", "huge",
 )  # fmt: skip
 
@@ -59,6 +59,7 @@ def main() -> None:
         "offload": offload.compare,
         "widths": tuning.widths,
         "untuned": tuning.untuned,
+        "search": search.searches,
         "memory": memory.peaks,
         "text": text.losses,
         "scaling": overheads.scaling,

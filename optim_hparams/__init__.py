@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     )
     from .optim import Clip
     from .recipe import Recipe
+    from .tuning.api import tune
 
     registry = optimizer_registry
 
@@ -78,6 +79,7 @@ __all__ = [
     "save_checkpoint",
     "scheduler_registry",
     "separate_decayable_params",
+    "tune",
 ]
 
 # Names load on first use, so a program that wants only the optimizers does not pay for yahp and YAML.
@@ -85,6 +87,7 @@ _HOMES = {
     "Clip": ".optim",
     "ConfigError": "._errors",
     "Recipe": ".recipe",
+    "tune": ".tuning.api",
     **dict.fromkeys(("load_checkpoint", "save_checkpoint"), ".checkpoint.folder"),
     **dict.fromkeys(("can_use_foreach", "can_use_fused", "separate_decayable_params"), ".compat.decayable"),
 }

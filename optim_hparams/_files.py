@@ -11,6 +11,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    with atomic_write(path) as stream:
+        stream.write(text.encode())
+
+
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))  # through a link, as a plain write would go

@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint import (
+    DefaultLoadPlanner,
+    DefaultSavePlanner,
+    FileSystemReader,
+    FileSystemWriter,
+    Metadata,
+    TensorStorageMetadata,
+)
 
 from ._errors import CheckpointError
 from ._files import atomic_write
@@ -87,6 +94,16 @@ def nested(values: Mapping[EntryPath, Any]) -> Any:
 
 def new_part() -> str:
     return PART_PREFIX + uuid.uuid4().hex[:12]
+
+
+def write_alone(entries: dict[str, Any], folder: Path) -> None:
+    """torch's `save`, which would wait for the other ranks if there are any."""
+    planner, writer = DefaultSavePlanner(), FileSystemWriter(folder)
+    planner.set_up_planner(entries, is_coordinator=True)
+    writer.set_up_storage_writer(True)
+    plans, metadata = planner.create_global_plan([writer.prepare_local_plan(planner.create_local_plan())])
+    written = writer.write_data(planner.finish_plan(writer.prepare_global_plan(plans)[0]), planner).wait()
+    writer.finish(metadata, [written])
 
 
 def with_part(whole: Metadata | None, part: Path) -> Metadata:

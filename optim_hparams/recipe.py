@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ._errors import ConfigError, choose, under
-from ._files import atomic_write
+from ._files import write_text
 from .config import arguments, flat, interpolation, reading, yaml_io
 from .config.formats import dump
 from .config.node import Node
@@ -38,6 +38,7 @@ from .hparams.schedule_registry import read_schedules, timetable, write_schedule
 from .hparams.scheduling import Timetable
 from .optim.base import ClippingOptimizer
 from .optim.combined import Combined
+from .optim.options import defaults_of
 from .rules.rule import Groups
 from .schedules import Scheduler, shapes
 from .schedules.time import Clock, parse_time
@@ -45,6 +46,8 @@ from .schedules.tracks import EXEMPT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_ADAMW_LR_BESIDE_MUON = 0.15  # as a share of Muon's
 
 
 @dataclasses.dataclass
@@ -177,9 +180,7 @@ class Recipe:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write YAML, or JSON or TOML to a file with that suffix. The file is replaced whole or not at all."""
-        text = dump(self.to_dict(), Path(path).suffix)
-        with atomic_write(path) as stream:
-            stream.write(text.encode())
+        write_text(path, dump(self.to_dict(), Path(path).suffix))
 
     def plan(self, model: Modules) -> Plan:
         """Each parameter's lr and decay, and why. It changes nothing, and takes a model on the meta device."""
@@ -290,6 +291,17 @@ class Recipe:
 
 def as_recipe(given: Recipe | str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
     return given if isinstance(given, Recipe) else Recipe.load(given)
+
+
+def muon_on_hidden_matrices(sections: dict[str, Any]) -> dict[str, Any]:
+    """Muon takes only matrices. If it is the optimizer of these sections, AdamW gets the rest in those that result."""
+    if (muon := sections["optimizer"].get("muon")) is None:
+        return sections
+    shared = {key: muon[key] for key in ("weight_decay", *defaults_of("add-on")) if key in muon}
+    groups, rule = sections.get("param_groups") or {}, {"kind": "hidden_matrix", "optimizer": {"muon": muon}}
+    rules = {"hidden_matrices": rule, **(groups.get("rules") or {})}
+    adamw = {"lr": float(f"{muon['lr'] * _ADAMW_LR_BESIDE_MUON:.3g}"), **shared}
+    return {**sections, "optimizer": {"adamw": adamw}, "param_groups": {**groups, "rules": rules}}
 
 
 def labels_of(plan: Plan) -> list[list[str]]:

@@ -16,6 +16,8 @@ SHARED = {
     "_folders",
     "_numbers",
     "_callers",
+    "_plots",
+    "_tables",
     "_signals",
     "_torch",
 }  # helpers that import only each other
@@ -35,9 +37,9 @@ MAY_IMPORT = {
     "config": {"foreign"},
     **dict.fromkeys(SHARED, frozenset()),
 }
-for name in ("recipe", "compat", "integrations", "trainer", "cli", "__main__", "__init__"):
+for name in ("recipe", "compat", "integrations", "trainer", "tuning", "cli", "__main__", "__init__"):
     MAY_IMPORT[name] = {*MAY_IMPORT, "__version__"}
-ONLY_IN = {"yahp": "hparams", "llvmlite": "backends", "triton": "backends", "hydra": "config"}
+ONLY_IN = {"yahp": "hparams", "llvmlite": "backends", "triton": "backends", "hydra": "config", "optuna": "tuning"}
 ONLY_IN |= {"transformers": "integrations", "lightning": "integrations", "axolotl": "integrations"}
 
 

@@ -13,7 +13,7 @@ from .. import __version__
 from .._errors import CheckpointError, ConfigError, printable, unknown
 from ..optim import BackendError, NonFiniteGradientError, TooManySkipsError
 from ..trainer.loop import DivergedError
-from . import doctor, explain, listing, migrate, schema, show, template, train
+from . import compare, doctor, explain, listing, migrate, schema, show, template, train, tune
 
 _COMMANDS: dict[str, Any] = {
     "list": listing,
@@ -23,6 +23,8 @@ _COMMANDS: dict[str, Any] = {
     "schema": schema,
     "doctor": doctor,
     "train": train,
+    "tune": tune,
+    "compare": compare,
     "migrate": migrate,
 }
 _EXPECTED = (

@@ -22,12 +22,31 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ignore", action="append", default=[], metavar="KEY", help="a top-level key to leave alone")
 
 
+def add_task_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--task", metavar="PKG:FUNCTION", help="code to import and run for the model, data and loss")
+    parser.add_argument("--task-arg", action="append", type=_pair, metavar="KEY=VALUE", help="an argument of the task")
+    parser.add_argument("--batch-size", "--batch_size", type=int, metavar="N", help="over all processes (default: 64)")
+    parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
+    parser.add_argument("--device", help="default: a GPU if there is one")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    return key, value
+
+
+def overrides_of(args: argparse.Namespace) -> list[str]:
+    overrides = list(args.recipe_overrides)
+    if getattr(args, "batch_size", None) is not None and "batchsize" in leading_keys(args.recipe_file or {}, Lookup()):
+        overrides.append(f"batch_size={args.batch_size}")  # so that what the file computes from it follows the flag
+    return overrides
+
+
 def read_with_settings(args: argparse.Namespace, record: Path | None = None) -> tuple[Recipe, Settings]:
     """`record` is the recipe file of a run that is being resumed."""
-    source = args.recipe_file or {}
-    overrides = list(args.recipe_overrides)
-    if getattr(args, "batch_size", None) is not None and "batchsize" in leading_keys(source, Lookup()):
-        overrides.append(f"batch_size={args.batch_size}")  # so that what the file computes from it follows the flag
+    source, overrides = args.recipe_file or {}, overrides_of(args)
     reading = read(source, overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
     recorded = Settings.read(read(record, (), Lookup()).whole, argparse.Namespace()) if record else None
     return Recipe._from_reading(reading), Settings.read(reading.whole, args, recorded)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ConfigError, printable, under
-from .._files import atomic_write
+from .._errors import printable, under
+from .._plots import save_figure
 from ..groups import Plan
 from ..hparams import ClipHparams
 from ..hparams.scheduling import Timetable
@@ -34,17 +34,6 @@ def _figure(heights: list[int]) -> tuple[Any, list[Any]]:
         axis.grid(alpha=0.3)
     axes[-1].set_xlabel("step")
     return figure, axes
-
-
-def _save(figure: Any, path: str | Path) -> None:
-    kind = Path(path).suffix[1:].lower() or "png"
-    if kind not in figure.canvas.get_supported_filetypes():
-        raise ConfigError(f"cannot draw a .{kind} file: use .png, .svg or .pdf")
-    for axis in (axis for axis in figure.axes if axis.get_yscale() == "log"):
-        if axis.get_ylim()[1] > 100 * axis.get_ylim()[0]:  # the decades say enough, and ticks are slow to lay out
-            axis.minorticks_off()
-    with atomic_write(path) as stream:
-        figure.savefig(stream, format=kind, dpi=110)
 
 
 def _draw_lines(axis: Any, steps: np.ndarray, lines: dict[str, np.ndarray], label: str, is_smooth: bool = True) -> None:
@@ -84,7 +73,7 @@ def plot_schedules(path: str, plan: Plan, clip: ClipHparams | None, times: Timet
         thresholds = np.array([clip.threshold * (times.clip(step) if times.clip else 1) for step in steps.tolist()])
         axes[-1].plot(steps, thresholds, color="tab:red")
         axes[-1].set(ylabel=f"clip threshold ({clip.type})", ylim=(0, 1.1 * thresholds.max()))
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def _course(group: dict[str, Any], field: str, driver: Driver | None, steps: np.ndarray) -> list[float]:
@@ -98,13 +87,16 @@ def plot_history(path: Path, history: dict[str, Any]) -> None:
     figures, layers = history.get("figures", {}), history.get("layers", {})
     heights = [1, 1, 1, 1] if figures else [1, 1]
     figure, axes = _figure([*heights, 2 if len(layers) > 10 else 1] if layers else heights)
-    axes[0].plot(history["loss"], linewidth=0.8)
+    axes[0].plot(history["loss"], linewidth=0.8, label="training")
+    if history.get("held_out"):
+        axes[0].plot(*np.array(history["held_out"], float).T, ".-", label="held out")
+        axes[0].legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="x-small", frameon=False)
     is_wide = 0 < 10 * min(history["loss"], default=0) < max(history["loss"], default=0)
-    axes[0].set(ylabel="training loss", yscale="log" if is_wide else "linear")
+    axes[0].set(ylabel="loss", yscale="log" if is_wide else "linear")
     if not figures:
         axes[1].plot(history["lr"], color="tab:orange")
         axes[1].set(ylabel="highest lr", ylim=(0, None))
-        _save(figure, path)
+        save_figure(figure, path)
         return
 
     series = {key: np.array(values, float) for key, values in figures.items()}
@@ -124,7 +116,25 @@ def plot_history(path: Path, history: dict[str, Any]) -> None:
     _draw_lines(axes[3], steps, of_groups("update_ratio"), "update / weight", is_smooth=False)
     if layers:
         _draw_layers(figure, axes[4], steps, layers)
-    _save(figure, path)
+    save_figure(figure, path)
+
+
+def plot_comparison(path: str, histories: dict[str, dict[str, Any]]) -> None:
+    """Each run keeps its colour in all panels. The training loss is a running mean."""
+    figure, (training, held_out, lrs) = _figure([2, 2, 1])
+    for number, (name, history) in enumerate(histories.items()):
+        losses, color = np.array(history["loss"], float), f"C{number}"
+        window = max(len(losses) // 50, 1)
+        means = np.convolve(losses, np.ones(window) / window, "valid") if len(losses) else losses
+        training.plot(np.arange(len(means)) + window / 2, means, color=color, label=f" {printable(name)[-44:]}")
+        held_out.plot(*np.array(history.get("held_out", []), float).reshape(-1, 2).T, ".-", color=color)
+        lrs.plot(np.array(history.get("lr", []), float), color=color)
+    for axis, label in (training, "training loss"), (held_out, "held-out loss"), (lrs, "highest lr"):
+        low, high = axis.dataLim.intervaly
+        axis.set(ylabel=label, yscale="log" if 0 < 10 * low < high else "linear")
+    for text in training.legend(loc="upper right", fontsize="small", frameon=False).get_texts():
+        text.set_parse_math(False)
+    save_figure(figure, path)
 
 
 def _draw_layers(figure: Any, axis: Any, steps: np.ndarray, layers: dict[str, list[float]]) -> None:

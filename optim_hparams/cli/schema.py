@@ -23,11 +23,13 @@ from ..hparams.base import annotations_of, default_of
 from ..hparams.groups import RuleHparams
 from ..optim.clip import CLIP_TYPES
 from ..optim.options import OPTIONS
+from ..tuning.section import AUTO, SearchHparams
 
 Schema = dict[str, Any]
 
 _NULL = {"type": "null"}
 _TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
+_ENDS = {"type": "array", "minItems": 2, "maxItems": 2}
 _REFERENCE = {"type": "string", "pattern": r"\$\{"}
 # A YAML 1.1 parser hands 1e-3 over as text.
 _NUMBER = {"type": ["number", "string"], "pattern": r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$|^\.?inf$|\$\{"}
@@ -102,12 +104,26 @@ def recipe_schema() -> Schema:
             "clip": _any_of(_section(ClipHparams, type={"enum": list(CLIP_TYPES)}, scheduler=schedules), _NUMBER),
             "scheduler": schedules,
             "max_duration": {"type": ["string", "integer", "null"], "description": "The run's length, such as 90ep."},
+            "search": _section(
+                SearchHparams,
+                optimizers=_any_of(_one_or_list(optimizer), _NULL),
+                space={"type": ["object", "null"], "additionalProperties": {"$ref": "#/definitions/searched"}},
+            ),
             "kernel": _section(
                 KernelHparams,
                 **{name: {"enum": list(option.choices)} for name, option in OPTIONS.items() if option.choices},
             ),
         },
         "definitions": {
+            "searched": _any_of(
+                {"enum": [AUTO]},
+                {"type": "array", "minItems": 1},
+                {
+                    "type": "object",
+                    "properties": {"range": _ENDS, "log_range": _ENDS},
+                    "additionalProperties": {"$ref": "#/definitions/searched"},
+                },
+            ),
             "optimizer": _choice(optimizer_registry),
             "schedule": _choice(
                 {k: scheduler_registry[k] for k in (*scheduler_registry, *aliases) if k in scheduler_registry}

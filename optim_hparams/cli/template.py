@@ -25,6 +25,11 @@ _OPTIONAL_SECTIONS = """
 # scheduler:
 #   cosine_decay: {t_warmup: 5%, alpha_f: 0.1}
 # max_duration: 15ep
+
+# For `optim-hparams tune`:
+# search:
+#   optimizers: [adamw, lion, muon, sgd]
+#   space: {lr: auto, weight_decay: auto}
 """
 
 

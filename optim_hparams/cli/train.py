@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ConfigError, printable
+from .._files import write_text
 from ..config import interpolation, yaml_io
 from ..config.reading import read
 from ..hparams.lookup import Lookup
@@ -17,24 +18,13 @@ from ..trainer.loop import DivergedError, Trainer
 from ..trainer.processes import joined
 from ..trainer.settings import Settings
 from ..trainer.task import require_extra
-from .common import add_recipe_arguments, positive, read_with_settings
+from .common import add_recipe_arguments, add_task_arguments, positive, read_with_settings
 from .plots import plot_history
-
-
-def _pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
-    return key, value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
-    parser.add_argument("--task", metavar="PKG:FUNCTION", help="code to import and run for the model, data and loss")
-    parser.add_argument("--task-arg", action="append", type=_pair, metavar="KEY=VALUE", help="an argument of the task")
-    parser.add_argument("--batch-size", "--batch_size", type=int, metavar="N", help="over all processes (default: 64)")
-    parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
-    parser.add_argument("--device", help="default: a GPU if there is one")
+    add_task_arguments(parser)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="DIR", help="default: runs/<file>; numbered if it is taken"
     )
@@ -76,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
             )
         folder = folder or files.create(output)
         files.remove_partial_files(folder)
-        files.write_text(folder / files.RECIPE, record)
+        write_text(folder / files.RECIPE, record)
         try:
             metrics = trainer.run(folder, args.save_every)
         except DivergedError:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import ConfigError, fold, under, unknown
+from .._torch import child_table, parameter_table
 from ..config.dialects.super_gradients import DECOUPLED_DECAY_DIFFERS, HOUSE_DEFAULTS, ZERO_DECAY_FLAG
 from ..groups.inventory import unwrap
 from ..hparams import optimizer_registry
@@ -104,7 +105,7 @@ def _groups_by_prefix(model: nn.Module, rates: Mapping[str, float]) -> list[dict
         members[next(filter(name.startswith, prefixes), "default")].append((name, param))
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name, _ in model.named_parameters()):
-            raise ConfigError(unknown("prefix of a parameter's name", prefix, model._modules), ["lr"])
+            raise ConfigError(unknown("prefix of a parameter's name", prefix, child_table(model)), ["lr"])
     for _, param in (pair for prefix, own in members.items() if rates[prefix] == 0 for pair in own):
         param.requires_grad_(False)
     return [{"named_params": own, "lr": rates[key], "name": key} for key, own in members.items() if own and rates[key]]
@@ -113,7 +114,7 @@ def _groups_by_prefix(model: nn.Module, rates: Mapping[str, float]) -> list[dict
 def _bare(net: nn.Module) -> nn.Module:
     """super-gradients' own wrapper is known by its shape: nothing but a child called `module`."""
     model = unwrap(net)
-    is_wrapper = list(model._modules) == ["module"] and not model._parameters
+    is_wrapper = list(child_table(model)) == ["module"] and not parameter_table(model)
     return (
         _bare(model.get_submodule("module")) if is_wrapper and not hasattr(model, "initialize_param_groups") else model
     )

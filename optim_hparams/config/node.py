@@ -10,6 +10,7 @@ from .._decode import decode
 from .._errors import ConfigError, Key, Place, fold
 
 SECTIONS = ("optimizer", "param_groups", "clip", "scheduler", "max_duration", "kernel")
+SEARCH = "search"  # the section that `tune` reads, and a recipe passes over
 MAX_DEPTH = 64
 TOO_DEEP = f"the nesting is deeper than the limit of {MAX_DEPTH}"
 

@@ -19,7 +19,7 @@ from .document import load_file, with_parents
 from .flags import Override, parse_overrides
 from .flat import nested
 from .interpolation import Resolver
-from .node import Node
+from .node import SEARCH, Node
 from .objects import from_object
 from .overrides import BETA_FLAGS, apply_overrides, section_of
 from .unread import unread_keys, value_ids
@@ -43,17 +43,17 @@ class Reading(NamedTuple):
 
 
 def read(
-    source: Source,
+    source: Source | Node,
     overrides: Any,
     catalog: Catalog,
     section: str | None = None,
     dialect: str | None = None,
     ignore: Iterable[str] = (),
 ) -> Reading:
-    flags, root = parse_overrides(overrides), _root_of(source, catalog)
+    flags, root = parse_overrides(overrides), root_of(source, catalog)
     if dialect is None and _is_training_arguments(source):
         dialect = "transformers"
-    ignored = set(map(fold, as_list(ignore if isinstance(ignore, str) else list(ignore))))
+    ignored = set(map(fold, as_list(ignore if isinstance(ignore, str) else list(ignore)))) | {SEARCH}
 
     def attempt(of_variables: list[Override]) -> Reading:
         others = [flag for flag in flags if not any(flag is own for own in of_variables)]
@@ -70,7 +70,7 @@ def read(
 
 def leading_keys(source: Source, catalog: Catalog) -> set[str]:
     """What an override may begin with in this file, besides a section or a field."""
-    root = _root_of(source, catalog)
+    root = root_of(source, catalog)
     paths = *variables.variables_of(root), *variables.recipe_paths(View(root, (), Resolver(root), catalog))
     return {path[0] for path in paths}
 
@@ -79,7 +79,9 @@ def _is_training_arguments(source: object) -> bool:
     return any(cls.__name__ == "TrainingArguments" for cls in type(source).__mro__)
 
 
-def _root_of(source: Any, catalog: Catalog) -> Node:
+def root_of(source: Any, catalog: Catalog) -> Node:
+    if isinstance(source, Node):
+        return source
     if isinstance(source, Mapping):
         return nested(with_parents(from_object(source), catalog))
     if isinstance(source, str | os.PathLike):
@@ -87,6 +89,11 @@ def _root_of(source: Any, catalog: Catalog) -> Node:
     if _is_training_arguments(source):
         return from_object(source.to_dict())
     raise ConfigError(f"a recipe comes from a path or a mapping, not a {type(source).__name__}")
+
+
+def resolved(root: Node, section: Node) -> Node:
+    """A top-level section, with its references replaced by their values."""
+    return Resolver(root).resolve(section, (SEARCH,))
 
 
 def _fields_of(optimizer: Node, catalog: Catalog) -> set[str]:

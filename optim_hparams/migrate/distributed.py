@@ -8,17 +8,15 @@ from __future__ import annotations
 import os
 import shutil
 import uuid
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed.checkpoint as dcp
 
 from .._errors import CheckpointError
-from .._folders import EntryPath, Folder, flat_key, new_part, publish, with_part
+from .._folders import EntryPath, Folder, flat_key, new_part, publish, with_part, write_alone
 from ..compiler.averaging import OF_BUFFER
 from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_keys, encoded_exactly
 from ..params.naming import without_wrappers
@@ -64,10 +62,7 @@ def migrate(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> None:
             copied.chmod(copied.stat().st_mode | 0o700)
         metadata = folder.metadata
         for batch in _in_batches(additions):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is")
-                part = partial / new_part()
-                dcp.save({flat_key(path): value for path, value in batch.items()}, checkpoint_id=part)
+            write_alone({flat_key(path): value for path, value in batch.items()}, part := partial / new_part())
             metadata = with_part(metadata, part)
             metadata.planner_data = {**(metadata.planner_data or {}), **{flat_key(path): path for path in batch}}
         publish(metadata, partial)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import argparse
 import io
 import itertools
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._errors import ConfigError
-from .._files import atomic_write
+from .._files import atomic_write, write_text
+from ..config.reading import read
+from ..hparams.lookup import Lookup
+from ..recipe import Recipe
+from .settings import Settings
 
 RECIPE, CHECKPOINT, METRICS, PLOT = "recipe.yaml", "checkpoint.pt", "metrics.json", "training.png"
 
@@ -37,11 +42,6 @@ def create(base: Path) -> Path:
 
 def latest(base: Path) -> Path:
     return [base, *itertools.takewhile(Path.exists, _numbered(base))][-1]
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as stream:
-        stream.write(text.encode())
 
 
 def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
@@ -74,3 +74,39 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
     except Exception as error:  # a damaged archive or pickle can raise anything
         cause = str(error).partition("\n")[0] or "the file is empty or cut short"
         raise ConfigError(f"cannot resume from {folder / CHECKPOINT}: {cause}") from None
+
+
+class SavedRun(NamedTuple):
+    """A recipe by itself has no results and no history."""
+
+    recipe: Recipe
+    settings: dict[str, Any]  # the trainer's
+    results: dict[str, Any]
+    history: dict[str, Any]
+
+
+def recipe_file_in(folder: Path) -> Path | None:
+    """That of a run, or the best of a search."""
+    return next(filter(Path.is_file, (folder / RECIPE, folder / "best.yaml")), None)
+
+
+def read_run(path: Path) -> SavedRun:
+    """`path` is a recipe's file, or a folder that holds one."""
+    file = recipe_file_in(path) if path.is_dir() else path
+    if file is None:
+        raise ConfigError(f"{path} is no run's folder: it has no {RECIPE}")
+    reading = read(file, (), Lookup())
+    settings = Settings.read(reading.whole, argparse.Namespace()).to_dict()
+    run = SavedRun(Recipe._from_reading(reading), settings, {}, {})
+    if (path / METRICS).is_file():
+        try:
+            metrics = json.loads((path / METRICS).read_bytes())
+            run.history.update(metrics["history"], loss=list(metrics["history"]["loss"]))
+        except (ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"{path / METRICS} is damaged: {type(error).__name__}: {error}") from None
+        figures = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
+        run.results.update({key: float(f"{v:.4g}") if isinstance(v, float) else v for key, v in figures.items()})
+    elif (path / CHECKPOINT).is_file():
+        run.history.update(load_checkpoint(path).get("history", {}))
+        run.results.update(steps=len(run.history.get("loss", ())), unfinished=True)
+    return run

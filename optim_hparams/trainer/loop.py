@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,7 @@ class Trainer:
         self.optimizer, self.scheduler = recipe.build(self.model, **sizes)
         self.total_steps = self.scheduler.max_steps or 0
         self.history: dict[str, Any] = {"loss": [], "lr": []}
+        self._records = True
         self._order: tuple[int, Tensor] | None = None  # of the data, in one epoch
 
     def resume(self, folder: Path) -> None:
@@ -84,7 +86,6 @@ class Trainer:
             self._save(folder)
             for step in range(self.scheduler.last_epoch, self.total_steps):
                 self._step(model, step)
-                self._stop_if_diverged()
                 progress.update(bar, advance=1, loss=self.history["loss"][-1])
                 if (step + 1) % (save_every or self.steps_per_epoch) == 0 or step + 1 == self.total_steps:
                     self._save(folder)
@@ -101,9 +102,21 @@ class Trainer:
             "history": self.history,
         }
 
-    def _stop_if_diverged(self) -> None:
-        losses, skipped = self.history["loss"], self.history.get("figures", {}).get("skipped_steps", [])
-        was_skipped = bool(skipped) and skipped[-1] > [0, *skipped[-2:]][-2]
+    def losses(self) -> Iterator[float]:
+        """Train with nothing recorded or saved, and yield each epoch's held-out loss: the average's, if one is kept."""
+        self._records = False
+        self.model.train()
+        for step in range(self.total_steps):
+            self._step(self.model, step)
+            if self._ends_epoch(step):
+                yield self._evaluate_averages().get("averaged_held_out_loss", self._epoch_loss)
+                self.model.train()
+
+    def _ends_epoch(self, step: int) -> bool:
+        return (step + 1) % self.steps_per_epoch == 0 or step + 1 == self.total_steps
+
+    def _stop_if_diverged(self, was_skipped: bool) -> None:
+        losses = self.history["loss"]
         recent = losses[-_MOST_SKIPPED_LOSSES:] if was_skipped else losses[-1:]
         if not any(map(math.isfinite, recent)) and (not was_skipped or len(recent) == _MOST_SKIPPED_LOSSES):
             raise self._diverged("loss", losses[-1])
@@ -135,19 +148,32 @@ class Trainer:
             return loss
 
         self.history["lr"].append(max(map(lr_in_effect, self.optimizer.param_groups)))
+        skipped_before = getattr(self.optimizer, "skipped_steps", 0)
         if needs_closure(self.optimizer):
             loss: Any = self.optimizer.step(closure)
         else:  # some classes ignore a closure
             loss = closure()
-            with recording(self.optimizer) as record:
+            with recording(self.optimizer) if self._records else nullcontext() as record:
                 self.optimizer.step()
-            self._note(record)
+            if record is not None:
+                self._note(record)
         self.history["loss"].append(world.mean(loss.detach()))
         self.scheduler.step()
+        self._stop_if_diverged(getattr(self.optimizer, "skipped_steps", 0) > skipped_before)
+        if self._ends_epoch(step):
+            self._end_epoch(step)
+
+    def _end_epoch(self, step: int) -> None:
+        """Without held-out data, the epoch's mean training loss stands in."""
+        held_out = self._evaluate().get("held_out_loss")
+        self.model.train()
+        if held_out is not None:
+            self.history.setdefault("held_out", []).append([step + 1, held_out])
+        self._epoch_loss = (
+            statistics.fmean(self.history["loss"][-self.steps_per_epoch :]) if held_out is None else held_out
+        )
         if self.scheduler.needs_metric and (step + 1) % self.steps_per_epoch == 0:
-            epoch_loss = statistics.fmean(self.history["loss"][-self.steps_per_epoch :])
-            self.scheduler.observe(self._evaluate().get("held_out_loss", epoch_loss))
-            self.model.train()
+            self.scheduler.observe(self._epoch_loss)
 
     def _set_mode(self, mode: str) -> None:
         """A schedule-free optimizer trains other weights than those to evaluate and save."""

@@ -25,7 +25,7 @@ class World(NamedTuple):
         return value.item() / self.size
 
 
-def _device(name: str | None) -> torch.device:
+def device_named(name: str | None) -> torch.device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -38,7 +38,7 @@ def _device(name: str | None) -> torch.device:
 
 @contextmanager
 def joined(device_name: str | None) -> Iterator[World]:
-    device = _device(device_name)
+    device = device_named(device_name)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device, 0, 1)
         return

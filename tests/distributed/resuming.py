@@ -110,7 +110,7 @@ def pipeline_stages_save_together(folder):
     assert_identical(*(train(run[1], run[0].parameters(), [2]) for run in (saved, resumed)))
     with pytest.raises(ValueError, match=r"different values under the names 'expert.bias'"):
         save_checkpoint(folder / "stages", *stage("expert"))
-    with pytest.raises(ValueError, match=r"lacks the model's|rank 0 has failed"):
+    with pytest.raises(ValueError, match=r"lacks the model's 'other|'layer0.bias'.* the model lacks"):
         load_checkpoint(folder / "stages", *stage(["other", "layer1"][dist.get_rank()]))
 
 

@@ -183,7 +183,9 @@ def test_a_planted_wait_for_the_steps_own_decision_is_seen(gpu, monkeypatch):
 
 def test_a_planted_host_tensor_is_seen(gpu, monkeypatch):
     make = batch.Scratch.__init__
-    monkeypatch.setattr(batch.Scratch, "__init__", lambda self, sizes, dtype, device: make(self, sizes, dtype, "cpu"))
+    monkeypatch.setattr(
+        batch.Scratch, "__init__", lambda self, sizes, dtype, device: make(self, sizes, dtype, torch.device("cpu"))
+    )
     with pytest.raises(Exception, match="reached for host memory"):
         Run(RECIPES["adafactor"], "cuda").train([0])
     with pytest.raises(RuntimeError, match="two devices"):

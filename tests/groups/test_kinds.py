@@ -154,7 +154,7 @@ def test_the_plan_foresees_what_is_allocated(dtype, optimizer, kernel, rules):
         storages = (tensor.untyped_storage() for tensor in tensors if isinstance(tensor, torch.Tensor))
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    state = allocated(value for own in built.state.values() for value in own.values())
+    state = allocated(value for own in built.state.values() for value in dict.values(own))
     expected = allocated(model.parameters()), allocated(param.grad for param in model.parameters()), state
     assert tuple(foreseen) == pytest.approx(expected, rel=0.02)
 

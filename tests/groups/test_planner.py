@@ -237,7 +237,7 @@ def test_the_table_folds_blocks_and_prints_names_as_typed():
     table = str(plan(Tower(), layer_decay=0.5, rules={"[bold]x[/] :smile:": {"match": "head.*", "freeze": True}}))
     rows = {line.split()[0]: " ".join(line.split()[1:]) for line in table.splitlines()}
     assert rows["blocks.[0-2].0.weight"] == "3 48 0.125 to 0.5 0.0001 fp32 - fp32 layer_decay: block 0-2"
-    assert rows["head.weight"] == "1 8 frozen layer_decay: head, rule [bold]x[/] :smile:"
+    assert rows["head.weight"] == "1 8 frozen fp32 layer_decay: head, rule [bold]x[/] :smile:"
 
 
 def test_an_optional_rule_still_applies_to_what_it_matches():

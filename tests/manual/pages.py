@@ -18,7 +18,7 @@ from tests.helpers import ROOT, environment
 PLAIN_COMMAND = r"optim-hparams (?!doctor)([-\w.:/= ]+?)(?: > (\S+))?"
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-INSTALLS = "python3 -m venv"  # how the README's two commands begin; .ci/run runs those
+INSTALLS = "python3 -m venv"  # how the README's commands begin; .ci/run runs those
 
 
 def text_of(page):

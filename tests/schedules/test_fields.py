@@ -213,7 +213,11 @@ def test_a_registered_schedule_works_as_a_built_in_one(scratch_registry):
 
 @pytest.mark.parametrize(
     ("name", "cls", "message"),
-    [("WSD", Halving, "already taken"), ("mine", dict, "subclass"), ("mine", SchedulerHparams, "must define factor")],
+    [
+        ("2nd", Halving, "a name is a letter"),
+        ("mine", dict, "subclass"),
+        ("mine", SchedulerHparams, "must define factor"),
+    ],
 )
 def test_a_wrong_registration_is_refused(name, cls, message, scratch_registry):
     with pytest.raises((TypeError, ValueError), match=message):

@@ -73,7 +73,7 @@ def test_another_batch_size_goes_on_from_the_same_point(unit, size, order):
     run, seen = start(10), 0
     for steps, batch, following in ((50, 10, 20), (5, 20, 40), (1, 40, 25), (2, 25, 10)):
         saved, seen = run.train(steps).save(), seen + steps * batch
-        assert saved[2][{"tok": "tokens", "sp": "samples"}[unit]] == seen
+        assert dict(saved[2]["progress"])[{"tok": "tokens", "sp": "samples"}[unit]] == seen
         run = start(following).load(saved, order)
         assert run.lr == pytest.approx(0.1 * (1 - seen / 1000))
     assert run.scheduler.max_steps - run.scheduler.last_epoch == 31

@@ -172,7 +172,7 @@ def test_without_a_schedule_ours_leaves_lr_to_reduce_on_plateau():
 
 
 @pytest.mark.parametrize(
-    ("saved", "message"), [({"format_version": 2, "last_epoch": 3}, "version 2"), ({}, "last_epoch")]
+    ("saved", "message"), [({"format_version": 4, "last_epoch": 3}, "version 4"), ({}, "last_epoch")]
 )
 def test_a_wrong_checkpoint_is_refused(saved, message):
     scheduler = scheduler_for("linear_decay")

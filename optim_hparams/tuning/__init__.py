@@ -1,0 +1,1 @@
+"""Finding a recipe's hyperparameters. Optuna samples, prunes and stores the runs."""

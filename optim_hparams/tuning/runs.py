@@ -1,0 +1,128 @@
+"""One run of the objective: choosing its settings, and recording what became of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, SupportsFloat
+
+import optuna
+from optuna.trial import FrozenTrial, Trial, TrialState
+
+from .._errors import brief
+from ..optim import TooManySkipsError
+from ..recipe import Recipe
+from .candidates import LR, Candidate
+from .section import Range
+
+Objective = Callable[[Recipe, int], SupportsFloat | Iterable[SupportsFloat]]
+
+MOST_IN_SWEEP = 5  # the first runs, which take evenly spaced lrs
+_FINEST_GAP = 2.0  # a wider factor between the best lr and a neighbour is looked into
+
+
+class Run(NamedTuple):
+    """One call of the objective that has ended.
+
+    Attributes:
+        settings: Those that the search chose. `shrink` stands for an automatic weight decay.
+        is_fresh: Whether it repeats the optimizer's best settings on a new seed.
+        outcome: `finished`, `diverged`, or `pruned` if it was stopped early as hopeless.
+        loss: The last one. It is infinite if the run diverged.
+    """
+
+    optimizer: str
+    number: int
+    settings: dict[str, Any]
+    seed: int
+    is_fresh: bool
+    outcome: str
+    loss: float
+    seconds: float
+
+
+def ended_runs(name: str, trials: Sequence[FrozenTrial], is_fresh: bool) -> list[Run]:
+    runs = []
+    for trial in (trial for trial in trials if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)):
+        loss, notes = math.inf if trial.value is None else trial.value, trial.user_attrs
+        outcome = "pruned" if trial.state == TrialState.PRUNED else "finished" if loss < math.inf else "diverged"
+        seconds = trial.duration.total_seconds() if trial.duration else 0.0
+        runs.append(Run(name, trial.number, notes["settings"], notes["seed"], is_fresh, outcome, loss, seconds))
+    return runs
+
+
+def best_of(runs: Sequence[Run]) -> Run | None:
+    return min((run for run in runs if run.outcome == "finished"), key=lambda run: run.loss, default=None)
+
+
+def sweep_size(trials: int) -> int:
+    return min(MOST_IN_SWEEP, -(-trials // 2))
+
+
+def choose_settings(candidate: Candidate, trial: Trial, slot: int, trials: int) -> dict[str, Any]:
+    """`slot` is the run's place among the `trials` that its optimizer gets."""
+    settings = {}
+    for key, values in candidate.space.items():
+        if isinstance(values, Range):
+            if key == LR and candidate.lr_may_grow:
+                values = _lr_range(values, trial.study.get_trials(deepcopy=False), slot, sweep_size(trials))
+            if values.low == values.high:
+                settings[key] = float(f"{trial.suggest_float(key, values.low, values.high, log=True):.3g}")
+            elif values.is_whole:
+                settings[key] = values.written(
+                    trial.suggest_int(key, int(values.low), int(values.high), log=values.is_log)
+                )
+            else:
+                settings[key] = values.written(trial.suggest_float(key, values.low, values.high, log=values.is_log))
+        else:  # by number, since a choice may be a list
+            settings[key] = values[trial.suggest_categorical(key, range(len(values)))]  # type: ignore[call-overload]
+    return settings
+
+
+def _lr_range(usual: Range, trials: Sequence[FrozenTrial], slot: int, sweep: int) -> Range:
+    """First a sweep over the usual range. Then beyond its edge while the best lies there, or else beside the best."""
+    if slot < sweep:
+        lr = usual.low * (usual.high / usual.low) ** (slot / (sweep - 1) if sweep > 1 else 0.5)
+        return usual._replace(low=lr, high=lr)
+    tried = [trial.params[LR] for trial in trials if LR in trial.params and trial.state != TrialState.FAIL]
+    finished = (trial for trial in trials if trial.state == TrialState.COMPLETE and math.isfinite(trial.value or 0))
+    best = min(finished, key=lambda trial: trial.value or 0, default=None)
+    if best is None:
+        is_all_diverged = any(trial.state == TrialState.COMPLETE for trial in trials)
+        return usual._replace(low=min(tried) / 20, high=min(tried) / 5) if is_all_diverged else usual
+    lr = best.params[LR]
+    below, above = [lr / other for other in tried if other < lr], [other / lr for other in tried if other > lr]
+    if not (below and above):
+        factors = (1 / 6, 1 / 3) if above else (3.0, 6.0)
+    elif (gap := max(min(below), min(above))) > _FINEST_GAP:
+        factors = (gap**0.4, gap**0.6) if min(above) * 1.1 > gap else (gap**-0.6, gap**-0.4)
+    else:
+        factors = 1 / _FINEST_GAP, _FINEST_GAP
+    return usual._replace(low=float(f"{lr * factors[0]:.3g}"), high=float(f"{lr * factors[1]:.3g}"))
+
+
+def loss_of(objective: Objective, recipe: Recipe, seed: int, trial: Trial) -> float:
+    """Infinite if the run diverges. It raises `TrialPruned` if the run is hopeless."""
+    loss, losses = None, _losses(objective, recipe, seed)
+    try:
+        for step, loss in enumerate(losses):
+            if not math.isfinite(loss):
+                return math.inf
+            trial.report(loss, step)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+    except (FloatingPointError, TooManySkipsError):
+        return math.inf
+    finally:
+        losses.close()  # type: ignore[attr-defined]
+    if loss is None:
+        raise TypeError("the objective must give a loss, but it yielded none")
+    return loss
+
+
+def _losses(objective: Objective, recipe: Recipe, seed: int) -> Iterator[float]:
+    result = objective(recipe, seed)
+    for loss in result if isinstance(result, Iterator | list) else [result]:
+        if not isinstance(loss, SupportsFloat):
+            raise TypeError(f"the objective must return or yield a number, but gave {brief(loss)}")
+        yield float(loss.detach() if hasattr(loss, "detach") else loss)

@@ -1,0 +1,100 @@
+"""A search, read from a file and checked before its first run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._errors import ConfigError, under
+from ..config import reading
+from ..config.flags import Override, parse_overrides
+from ..config.node import SEARCH, Node
+from ..hparams.base import from_data
+from ..hparams.lookup import Lookup
+from ..recipe import Recipe
+from .candidates import Candidate, candidates_of
+from .section import SearchHparams
+
+
+class Source(NamedTuple):
+    """A file as it was when the search began, with the arguments of `Recipe.load`."""
+
+    root: Node
+    overrides: list[Override]
+    section: str | None
+    dialect: str | None
+    ignore: list[str]
+
+    def read(self, more: Mapping[str, Any]) -> reading.Reading:
+        overrides = [*self.overrides, *parse_overrides(more)]
+        return reading.read(self.root, overrides, Lookup(), self.section, self.dialect, self.ignore)
+
+    def __call__(self, more: Mapping[str, Any]) -> Recipe:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they have been shown once
+            return Recipe._from_reading(self.read(more))
+
+
+class Search:
+    """
+    Attributes:
+        description: What makes it this search and no other. Its budget is no part of that, so that it can be raised.
+        name: In the database.
+        seed: That of the trials. The fresh runs take the following ones.
+        beside_recipes: The trainer's own keys, which are written into each recipe that is saved.
+    """
+
+    def __init__(self, source: Source, changes: Mapping[str, Any]) -> None:
+        """`changes` replace keys of the file's `search` section."""
+        node = source.root.find(SEARCH)
+        try:
+            with under(SEARCH):
+                written = None if node is None else reading.resolved(source.root, node).plain()
+                section = from_data(SearchHparams, {**(written or {}), **changes} if changes else written)
+                if section.optimizers and source.root.find("optimizer") is None and not source.section:
+                    source = source._replace(overrides=[*parse_overrides({"optimizer": "adamw"}), *source.overrides])
+            self.source = source
+            Recipe._from_reading(source.read({}))  # for its errors and warnings
+            with under(SEARCH):
+                self.candidates = candidates_of(source, section.optimizers, section.values)
+        except ConfigError as error:
+            error.place = error.place or (source.root.locate(error.path) if node is not None else None)
+            raise
+        self.trials, self.seeds = section.trials, section.seeds
+        self.seed, self.name = 0, ""
+        self.beside_recipes: dict[str, Any] = {}
+
+    @property
+    def description(self) -> dict[str, Any]:
+        of_optimizers = {
+            candidate.name: {"recipe": candidate.recipe({}).to_flat(), "space": candidate.space}
+            for candidate in self.candidates
+        }
+        return json.loads(json.dumps({"optimizers": of_optimizers, **self.beside_recipes, "seed": self.seed}))
+
+    def name_after(self, folder_name: str) -> None:
+        """The same command on any machine gives the same name."""
+        digest = hashlib.sha256(json.dumps(self.description, sort_keys=True).encode()).hexdigest()
+        self.name = f"{folder_name[:100]}-{digest[:12]}"
+
+    def trials_of(self, candidate: Candidate) -> int:
+        return self.trials if candidate.space else 1  # with nothing to vary, all would be the same run
+
+    @property
+    def runs(self) -> int:
+        return sum(self.trials_of(candidate) + self.seeds for candidate in self.candidates)
+
+
+def read_search(
+    source: Recipe | reading.Source,
+    overrides: Any = (),
+    changes: Mapping[str, Any] | None = None,
+    section: str | None = None,
+    dialect: str | None = None,
+    ignore: Any = (),
+) -> Search:
+    root = reading.root_of(source.to_dict() if isinstance(source, Recipe) else source, Lookup())
+    return Search(Source(root, parse_overrides(overrides), section, dialect, list(ignore)), changes or {})

@@ -1,0 +1,154 @@
+"""Reading a `search` section, and the recipes that it gives."""
+
+import math
+import warnings
+
+import jsonschema
+import pytest
+import torch
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from optim_hparams import ConfigError, Recipe, register_optimizer
+from optim_hparams.cli.schema import recipe_schema
+from optim_hparams.tuning.search import read_search
+from optim_hparams.tuning.section import Range
+from tests.helpers import FUSED, ROOT, mlp
+
+DESIGNED = """
+optimizer: adamw
+scheduler: {cosine_decay: {t_warmup: 5%}}
+search:
+  optimizers: [adamw, lion, muon, sgd]
+  space:
+    lr: auto
+    weight_decay: auto
+    beta2: [0.95, 0.999]
+    scheduler.t_warmup: {range: [0%, 10%]}
+    clip: {log_range: [0.1, 10]}
+  trials: 12
+  seeds: 3
+"""
+
+
+def candidates(source, **search):
+    return {candidate.name: candidate for candidate in read_search(source, changes=search).candidates}
+
+
+def test_a_recipe_passes_over_it_and_the_schema_knows_it(write):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert Recipe.load(write(DESIGNED)) == Recipe("adamw", scheduler={"cosine_decay": {"t_warmup": "5%"}})
+    jsonschema.validate(data := yaml.safe_load(DESIGNED), recipe_schema())
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({**data, "search": {"trails": 3}}, recipe_schema())
+
+
+def test_each_setting_reaches_the_recipe_of_each_optimizer_that_has_it(write):
+    found = candidates(write(DESIGNED))
+    assert {name: "beta2" in each.space for name, each in found.items()} == {
+        "adamw": True, "lion": True, "muon": False, "sgd": False,
+    }  # fmt: skip
+    recipe = found["lion"].recipe({"lr": 1e-3, "shrink": 1e-4, "beta2": "0.95", "scheduler.t_warmup": "7%", "clip": 2})
+    lion = {"lion": {"lr": 1e-3, "weight_decay": 0.1, "betas": [0.9, 0.95]}}
+    assert recipe == Recipe(lion, clip=2, scheduler={"cosine_decay": {"t_warmup": "7%"}})
+    assert found["sgd"].recipe({}).optimizer.momentum == 0.9
+
+
+def test_toml_nests_a_dotted_key(write):
+    text = 'optimizer = "adamw"\nscheduler = "linear_decay"\n[search.space]\nscheduler.t_warmup = {range = [0, 20]}\n'
+    assert candidates(write(text, "run.toml"))["adamw"].space == {"scheduler.t_warmup": Range(0, 20, False, "", True)}
+
+
+@pytest.mark.parametrize("key", ["adamw", "decoupled_adamw", "lion", "decoupled_lionw", "sgd", "decoupled_sgdw"])
+def test_a_shrink_means_the_same_in_all_three_styles(key):
+    """With no gradient, the weights fall by that share at each step, once the momentum has built up."""
+    recipe = candidates({}, optimizers=[key], space={"lr": "auto", "weight_decay": "auto"})[key]
+    model = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    optimizer, _ = recipe.recipe({"lr": 0.02, "shrink": 1e-4}).build(model)
+    model.weight.grad = torch.zeros_like(model.weight)
+    for _ in range(100):
+        before = model.weight.item()
+        optimizer.step()
+    assert 1 - model.weight.item() / before == pytest.approx(1e-4, rel=0.01)
+
+
+@pytest.mark.parametrize("key", FUSED)
+def test_every_built_in_optimizer_has_ranges_that_build(key):
+    candidate = candidates({}, optimizers=[key], space={"lr": "auto", "weight_decay": "auto"})[key]
+    assert list(candidate.space) == ["lr", "shrink"][key == "prodigy" :]
+    for end in (0, 1):
+        recipe = candidate.recipe({name: values[end] for name, values in candidate.space.items()})
+        assert recipe.build(mlp(), 10)[0].param_groups
+    assert key != "prodigy" or recipe.optimizer.lr == 1
+
+
+def test_a_registered_class_is_searched_around_its_default(scratch_registry):
+    class Mine(torch.optim.SGD):
+        def __init__(self, params, lr: float = 0.5):
+            super().__init__(params, lr)
+
+    register_optimizer("mine", Mine)
+    assert candidates({"optimizer": "mine"})["mine"].space == {"lr": Range(0.05, 5, True)}
+
+
+def test_lr_scales_all_optimizers_of_a_recipe_and_muon_has_adamw_beside_it():
+    def lrs(recipe):
+        plan = recipe.plan(mlp())
+        return plan["2.weight"].lr, plan["2.bias"].lr
+
+    assert lrs(candidates(ROOT / "yamls/muon.yaml")["adamw+muon"].recipe({"lr": 0.03})) == (0.2, 0.03)
+    for source in (ROOT / "yamls/muon.yaml", {"optimizer": "lion"}):
+        found = candidates(source, optimizers=["muon", "adamw"])
+        assert lrs(found["muon"].recipe({"lr": 0.2})) == (0.2, 0.03)
+        assert lrs(found["adamw"].recipe({"lr": 0.2})) == (0.2, 0.2)
+
+
+def test_a_decay_that_is_not_searched_keeps_its_shrink():
+    found = candidates(
+        {"optimizer": {"adamw": {"lr": 1e-3, "weight_decay": 0.1}}}, optimizers="adamw, lion, decoupled_adamw"
+    )
+    decays = [candidate.recipe({"lr": 1e-4}).optimizer.weight_decay for candidate in found.values()]
+    assert decays == [0.1, 1.0, 1e-4]
+
+
+def test_a_key_of_the_file_that_a_reference_reads():
+    source = {"base": 1, "optimizer": {"adamw": {"lr": "${base / 100}"}}}
+    assert candidates(source, space={"base": [1, 2]})["adamw"].recipe({"base": 2}).optimizer.lr == 0.02
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ("trails: 3", "did you mean 'trials'"),
+        ("trials: 0", "from 1 to 10,000"),
+        ("optimizers: [adamw, loin]", "did you mean 'lion'"),
+        ("optimizers: [adamw, AdamW]", "listed twice"),
+        ("optimizers: []", "the list is empty"),
+        ("space: {learning_rat: auto}", "unknown field of adamw"),
+        ("space: {momentum: [0.5, 0.9]}", "unknown field of adamw"),
+        ("space: {eps: auto}", "only lr and weight_decay"),
+        ("space: {lr: 0.1}", "write auto, a list"),
+        ("space: {lr: {logrange: [0, 1]}}", "above 0"),
+        ("space: {lr: {range: [1, 0.1]}}", "below the high end"),
+        ("space: {lr: {ranges: [1, 2]}}", "did you mean 'range'"),
+        ("space: {lr: [0.1, -1]}", "with adamw, "),
+        ("space: {beta2: {range: [0.9, 1.5]}}", "with adamw, "),
+        ("space: {scheduler.t_warmup: {range: [1ep, 10%]}}", "the same unit"),
+        ("space: {scheduler.t_warmup: [1, 2]}", "there is no scheduler"),
+        ("space: {optimizer: [sgd]}", "under `optimizers`"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_line(section, message, write):
+    with pytest.raises(ConfigError, match=f"run.yaml:3: search.*{message}"):
+        read_search(write(f"optimizer: adamw\nsearch:\n  {section}\n"))
+
+
+@settings(max_examples=50)
+@given(st.floats(1e-9, 1e3), st.floats(1.0001, 1e4), st.floats(0, 1), st.booleans())
+def test_a_rounded_value_stays_in_its_range_and_near_its_place(low, ratio, share, is_log):
+    values = Range(low, low * ratio, is_log)
+    exact = low * ratio**share if is_log else low * (1 + share * (ratio - 1))
+    assert low <= values.written(exact) <= low * ratio
+    assert math.isclose(values.share(values.written(exact)), share, abs_tol=0.03)
