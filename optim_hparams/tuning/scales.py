@@ -10,7 +10,7 @@ from ..hparams.base import default_of
 from ..hparams.optimizers import BUILT_IN
 from .section import Range
 
-SHRINKS = Range(1e-6, 1e-3, is_log=True)  # the share of each weight that one step's decay takes away
+SHRINKS = Range(1e-6, 9e-4, is_log=True)  # the share of each weight that one step's decay takes away
 
 # Each range spans a factor of 10 to either side of these.
 _USUAL_LRS = {
