@@ -7,7 +7,7 @@ import os
 import shutil
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,7 @@ from ..migrate.state_dicts import is_our_scheduler
 from ..params.naming import listing, without_wrappers
 from ..params.sharding import is_distributed, is_dtensor
 from ..schedules.progress import Progress
-from .format import Group
-
-_OF_PARAMS = ("params", "param_names")
+from .format import Group, distinct_groups
 
 
 def save_checkpoint(
@@ -121,7 +119,7 @@ def load_checkpoint(
             raise CheckpointError(f"{saved.path} has no {listing(sorted(lacking))}: it holds {listing(sorted(tops))}")
         weights = _read_weights(saved, live_weights, on_any_rank)
         progress = None if scheduler is None else _read_scheduler(saved, scheduler)
-        return weights, _read_optimizer(saved, optimizer, _names_of_params(model, optimizer)), progress
+        return weights, _read_optimizer(saved, optimizer, model), progress
 
     weights, of_optimizer, progress = _together(read)
     with uninterrupted():
@@ -171,24 +169,17 @@ def _unpacked(value: Any) -> Any:
     return value[0] if isinstance(value, tuple) else value
 
 
-def _read_optimizer(saved: Folder, optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
+def _read_optimizer(saved: Folder, optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
     """A `state_dict()` for this rank's parameters, in their order."""
+    names = _names_of_params(model, optimizer)
+    trained, of_this_rank = set(names.values()), {without_wrappers(name) for name, _ in model.named_parameters()}
     paths = _unflattened([path for path in saved.entries if path[0] == "optimizer"])
     values = saved.read(path for path, place in paths.items() if place[0] != "state")
     rest = nested({paths[path]: value for path, value in values.items()})
-    groups, found = rest.pop("param_groups", []), {}  # found: by name, each parameter's group and its key in the state
-    if isinstance(groups, dict):  # flattened, so that each parameter has a copy of its group
-        distinct: dict[str, Group] = {}
-        for name, group in groups.items():
-            distinct.setdefault(repr(sorted(group.items())), {**group, "params": []})["params"].append(name)
-        groups = list(distinct.values())
-    by_position = iter(names.values())
-    for group in groups:
-        keys = group.get("params", [])
-        has_names = all(isinstance(key, str) for key in keys)
-        for key, name in zip(keys, keys if has_names else group.get("param_names", by_position)):
-            found[without_wrappers(name)] = group, str(key)
+    found = _saved_places(rest.pop("param_groups", []), names.values())
 
+    if unused := [name for name in found if name in of_this_rank and name not in trained]:
+        warnings.warn(f"the optimizer no longer has {listing(unused)}, whose saved state is dropped", stacklevel=5)
     number_of = {found[name][1]: number for number, name in enumerate(names.values()) if name in found}
     params = list(names)
     of_states = {path: place for path, place in paths.items() if place[0] == "state" and place[1] in number_of}
@@ -196,21 +187,38 @@ def _read_optimizer(saved: Folder, optimizer: Optimizer, names: Mapping[Tensor, 
     states = nested({of_states[path][1:]: value for path, value in saved.read(targets).items()})
     state = {number_of[key]: value for key, value in states.items()} | _unpacked(rest.pop("other_state", ({},)))
 
-    packed, numbers = [], itertools.count()
-    for live in optimizer.param_groups:
-        members = [(next(numbers), found.get(names[param], [None])[0], n) for n, param in enumerate(live["params"])]
-        for _, run in itertools.groupby(members, lambda member: id(member[1])):
-            places, (group, *_), indices = zip(*run)
-            if group is not None:  # otherwise the load says that these start fresh
-                packed.append({key: value for key, value in group.items() if key not in _OF_PARAMS})
-                packed[-1]["params"] = list(places)
-                if "param_names" in live:
-                    packed[-1]["param_names"] = [live["param_names"][index] for index in indices]
-        if not members:
-            packed.append({**live, "params": []})
     if names and not number_of:
         raise CheckpointError(f"{saved.path} has the state of {listing(list(found))}, and of no parameter of this run")
-    return {**{key: _unpacked(value) for key, value in rest.items()}, "state": state, "param_groups": packed}
+    groups = _in_live_order(optimizer, lambda param: found.get(names[param], [None])[0])
+    return {**{key: _unpacked(value) for key, value in rest.items()}, "state": state, "param_groups": groups}
+
+
+def _saved_places(groups: Any, names: Iterable[str]) -> dict[str, tuple[Group, str]]:
+    """By name, each saved parameter's group and its key in the state. Without saved names, they are in this order."""
+    found, by_position = {}, iter(names)
+    for group in distinct_groups(groups) if isinstance(groups, dict) else groups:
+        keys = group.get("params", [])
+        has_names = all(isinstance(key, str) for key in keys)
+        for key, name in zip(keys, keys if has_names else group.get("param_names", by_position)):
+            found[without_wrappers(name)] = group, str(key)
+    return found
+
+
+def _in_live_order(optimizer: Optimizer, saved_group_of: Callable[[Tensor], Group | None]) -> list[Group]:
+    """One group for each run of the optimizer's parameters that were saved together. New ones are left out."""
+    packed, first = [], 0
+    for live in optimizer.param_groups:
+        saved = list(map(saved_group_of, live["params"]))
+        for _, run in itertools.groupby(enumerate(saved), lambda pair: id(pair[1])):
+            indices, (group, *_) = zip(*run)
+            if group is not None:
+                packed.append({key: value for key, value in group.items() if key != "param_names"})
+                packed[-1]["params"] = [first + index for index in indices]
+                if "param_names" in live:
+                    packed[-1]["param_names"] = [live["param_names"][index] for index in indices]
+        packed += [] if saved else [{**live, "params": []}]
+        first += len(saved)
+    return packed
 
 
 def _unflattened(paths: Collection[EntryPath]) -> dict[EntryPath, EntryPath]:

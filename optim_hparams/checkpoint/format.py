@@ -112,3 +112,11 @@ def saved_groups_of(checkpoint: Mapping[str, Any]) -> list[Group]:
     if len(set(keys)) < len(keys) and all(map(_is_count, keys)):
         raise ValueError("the checkpoint's groups list one of their `params` twice")
     return groups
+
+
+def distinct_groups(of_each_param: Mapping[str, Group]) -> list[Group]:
+    """A flattened checkpoint has a copy of its group for each parameter's name."""
+    distinct: dict[str, Group] = {}
+    for name, group in of_each_param.items():
+        distinct.setdefault(repr(sorted(group.items())), {**group, "params": []})["params"].append(name)
+    return list(distinct.values())

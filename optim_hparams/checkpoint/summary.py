@@ -12,6 +12,7 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._numbers import plain
 from ..migrate.state_dicts import upgraded_group
+from .format import distinct_groups
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
@@ -57,10 +58,7 @@ def _groups_in(saved: Mapping[Any, Any]) -> list[Mapping[str, Any]]:
     for key in (key for key in saved if str(key).startswith("param_groups.")):
         name, _, setting = key.rpartition(".")
         of_each_param.setdefault(name, {})[setting] = saved[key]
-    distinct: dict[str, dict[str, Any]] = {}
-    for name, group in of_each_param.items():
-        distinct.setdefault(repr(sorted(group.items())), {**group, "params": []})["params"].append(name)
-    return list(distinct.values())
+    return list(distinct_groups(of_each_param))
 
 
 def _described(group: Mapping[str, Any]) -> dict[str, Any]:

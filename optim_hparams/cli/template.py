@@ -8,28 +8,40 @@ from typing import Any
 
 from .._errors import printable
 from ..config.yaml_io import dump
-from ..hparams import KernelHparams
+from ..hparams import KernelHparams, MuonHparams
 from ..hparams.base import default_of
 from ..hparams.lookup import Lookup
 
-_OPTIONAL_SECTIONS = """
-# The other sections are optional, and one that is absent does nothing.
+_BESIDE_MUON = """\
+# Muon takes only the hidden matrices, so AdamW gets the other parameters.
+optimizer:
+  adamw: {lr: 1e-3}
 
+param_groups:
+  rules:
+    hidden_matrices:
+      kind: hidden_matrix
+      optimizer:
+        muon:"""
+_GROUPS = """
 # param_groups:
 #   no_decay: [bias, norm, embedding]
 #   rules:
 #     head: {match: "head.*", lr_mult: 10}
-
+"""
+_OPTIONAL_SECTIONS = f"""
+# The other sections are optional, and one that is absent does nothing.
+{_GROUPS}
 # clip: 1.0
 
 # scheduler:
-#   cosine_decay: {t_warmup: 5%, alpha_f: 0.1}
+#   cosine_decay: {{t_warmup: 5%, alpha_f: 0.1}}
 # max_duration: 15ep
 
 # For `optim-hparams tune`:
 # search:
 #   optimizers: [adamw, lion, muon, sgd]
-#   space: {lr: auto, weight_decay: auto}
+#   space: {{lr: auto, weight_decay: auto}}
 """
 
 
@@ -52,7 +64,12 @@ def _field_lines(cls: Any) -> list[str]:
 def run(args: argparse.Namespace) -> None:
     lookup = Lookup()
     cls = lookup.hparams_class(args.name)
-    print(f"optimizer:\n  {lookup.key('optimizer', args.name)}:")
-    print(*(f"    {line}" for line in _field_lines(cls)), _OPTIONAL_SECTIONS, sep="\n")
+    key, sections = lookup.key("optimizer", args.name), _OPTIONAL_SECTIONS
+    if cls is MuonHparams:
+        print(_BESIDE_MUON, *(f"          {line}" for line in _field_lines(cls)), sep="\n")
+        sections = sections.replace(_GROUPS, "")
+    else:
+        print(f"optimizer:\n  {key}:", *(f"    {line}" for line in _field_lines(cls)), sep="\n")
+    print(sections)
     if cls._is_fused():
         print("# kernel:", *(f"#   {line}" for line in _field_lines(KernelHparams)), sep="\n")

@@ -21,8 +21,9 @@ DESCRIPTION, BEST, TABLE, PICTURE = "search.json", "best.yaml", "runs.csv", "sea
 
 def check(folder: Path, description: dict[str, Any]) -> None:
     """Refuse a folder that holds anything but this search."""
-    if not (folder / DESCRIPTION).is_file():
-        if folder.exists() and (not folder.is_dir() or any(name[0] != "." for name in os.listdir(folder))):
+    names = os.listdir(folder) if folder.exists() else []
+    if DESCRIPTION not in names:
+        if any(not name.startswith(".") for name in names):
             raise ConfigError(f"{folder} holds other files, and no search. Choose another output folder")
         return
     try:

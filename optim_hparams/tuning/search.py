@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._errors import ConfigError, under
+from .._errors import ConfigError, nearest, under
 from ..config import reading
 from ..config.flags import Override, parse_overrides
 from ..config.node import SEARCH, Node
@@ -50,6 +50,8 @@ class Search:
     def __init__(self, source: Source, changes: Mapping[str, Any]) -> None:
         """`changes` replace keys of the file's `search` section."""
         node = source.root.find(SEARCH)
+        if node is None and (misspelt := nearest(SEARCH, source.root.children, 0.8)) and misspelt not in source.ignore:
+            raise source.root.children[misspelt].error(f"did you mean {SEARCH!r}?", misspelt)
         try:
             with under(SEARCH):
                 written = None if node is None else reading.resolved(source.root, node).plain()

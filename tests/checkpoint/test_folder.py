@@ -113,3 +113,11 @@ def test_another_runs_checkpoint_is_refused_and_nothing_changes(tmp_path):
 def test_parameters_outside_the_model_are_refused(tmp_path):
     with pytest.raises(ValueError, match="not the model's"):
         save_checkpoint(tmp_path, mlp(), optim.AdamW(mlp().parameters()))
+
+
+def test_the_state_of_a_parameter_that_is_now_frozen_is_dropped_with_a_warning(tmp_path):
+    save_checkpoint(tmp_path, *Run({"optimizer": "adamw"}).train(range(2)).parts.values())
+    run = Run({"optimizer": "adamw", "param_groups": {"rules": {"first": {"match": "0.bias", "freeze": True}}}})
+    with pytest.warns(UserWarning, match="no longer has '0.bias'"):
+        load_checkpoint(tmp_path, *run.parts.values())
+    assert len(run.optimizer.state) == 7

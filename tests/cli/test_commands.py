@@ -36,11 +36,13 @@ def test_list_shows_source_and_fusing(command):
 @pytest.mark.parametrize("key", list(registry))
 def test_every_template_loads_as_the_defaults(key, command, write):
     required = {"lr": 0.1} if key == "decoupled_sgdw" else {}
-    assert Recipe.load(write(command("template", key)[1])) == Recipe(registry[key](**required))
+    rules = {"hidden_matrices": {"kind": "hidden_matrix", "optimizer": "muon"}}
+    expected = Recipe("adamw", {"rules": rules}) if key == "muon" else Recipe(registry[key](**required))
+    assert Recipe.load(write(command("template", key)[1])) == expected
 
 
 def test_a_templates_commented_sections_load_too(command, write):
-    lines = [line for line in command("template", "adamw")[1].splitlines() if not line.startswith("# The")]
+    lines = [line for line in command("template", "adamw")[1].splitlines() if not line.startswith(("# The", "# For"))]
     assert Recipe.load(write("\n".join(line.removeprefix("# ") for line in lines))).clip.threshold == 1
 
 

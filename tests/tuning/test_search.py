@@ -1,6 +1,7 @@
 """Reading a `search` section, and the recipes that it gives."""
 
 import math
+import re
 import warnings
 
 import jsonschema
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optim_hparams import ConfigError, Recipe, register_optimizer
+from optim_hparams.cli import main
 from optim_hparams.cli.schema import recipe_schema
 from optim_hparams.tuning.search import read_search
 from optim_hparams.tuning.section import Range
@@ -152,3 +154,17 @@ def test_a_rounded_value_stays_in_its_range_and_near_its_place(low, ratio, share
     exact = low * ratio**share if is_log else low * (1 + share * (ratio - 1))
     assert low <= values.written(exact) <= low * ratio
     assert math.isclose(values.share(values.written(exact)), share, abs_tol=0.03)
+
+
+def test_a_misspelt_section_is_not_taken_for_the_default_search():
+    with pytest.raises(ConfigError, match="serach: did you mean 'search'"):
+        read_search({"optimizer": "adamw", "serach": {"trials": 3}})
+
+
+@pytest.mark.parametrize("key", ["adamw", "muon"])
+def test_the_template_builds_and_its_search_section_reads(key, capsys):
+    assert main(["template", key]) == 0
+    text = capsys.readouterr().out
+    assert Recipe.load(yaml.safe_load(text)).plan(mlp())["2.weight"].optimizer == key
+    section = re.search(r"^# search:\n(#   .*\n)+", text, re.MULTILINE)[0].replace("# ", "")
+    assert list(candidates(yaml.safe_load(text + section))) == ["adamw", "lion", "muon", "sgd"]
