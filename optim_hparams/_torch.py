@@ -119,6 +119,14 @@ def make_guard(tensors: Sequence[Tensor]) -> Any:
     return torch_guard(tensors) if torch_guards_work() else PortableGuard(tensors)
 
 
+# Processes
+
+
+def store_of_the_world() -> Any:
+    """The public `get_group_store` is missing from torch 2.6."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 # Modules
 
 NormBase, ConvBase = nn.modules.batchnorm._NormBase, nn.modules.conv._ConvNd

@@ -164,3 +164,14 @@ def timm_optimizer(module, name):
 def pairwise(first, second, third):
     """Triples in which each two values of different lists meet. `third` is the shortest."""
     return [(a, b, third[(m + n) % len(third)]) for m, a in enumerate(first) for n, b in enumerate(second)]
+
+
+def with_all_on_the_cpu_kernel(triples, at):
+    """Add the combinations that `pairwise` has left out for that back end, which compiles quickly. It stands `at`."""
+    on_cpu = ((*triple[:at], "cpu", *triple[at + 1 :]) for triple in triples)
+    return list({repr(triple): triple for triple in (*triples, *on_cpu)}.values())
+
+
+def skip_if_the_interpreter_mistakes_nan(backend):
+    if backend == "triton" and pytest.importorskip("triton").__version__.startswith("3.2."):
+        pytest.skip("this Triton's interpreter gives NaN for the minimum of NaN and a number")

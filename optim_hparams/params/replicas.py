@@ -10,13 +10,13 @@ import math
 import uuid
 import warnings
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import ConfigError
+from .._torch import store_of_the_world
 from .sharding import is_distributed
 
 # A replica that has its second norm has been through a backward that this rank began after posting its first.
@@ -52,7 +52,7 @@ class ReplicaCheck:
 
     def _post(self, norm: float) -> None:
         if 0 < norm < math.inf:  # any two models may share the others
-            _store().append(_key(dist.get_rank()), f"{self._name} {norm!r}\n")
+            store_of_the_world().append(_key(dist.get_rank()), f"{self._name} {norm!r}\n")
             self._posted += 1
 
     def _compare(self) -> None:
@@ -73,18 +73,14 @@ class ReplicaCheck:
             )
 
 
-def _store() -> Any:
-    return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-
-
 def _key(rank: int) -> str:
     return f"optim_hparams/first norms/{rank}"
 
 
 def _read(rank: int) -> Norms:
     norms: Norms = defaultdict(list)
-    if _store().check([_key(rank)]):  # `get` alone would wait for the key
-        for name, norm in map(str.split, _store().get(_key(rank)).decode().splitlines()):
+    if store_of_the_world().check([_key(rank)]):  # `get` alone would wait for the key
+        for name, norm in map(str.split, store_of_the_world().get(_key(rank)).decode().splitlines()):
             norms[name].append(float(norm))
     return norms
 

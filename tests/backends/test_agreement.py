@@ -6,7 +6,18 @@ import torch
 from optim_hparams import Clip, optim
 from optim_hparams.backends import choice, selfcheck
 from optim_hparams.backends.torch_ops import pieces, sums
-from tests.helpers import SWITCHES, assert_identical, make, noise, on_threads, pairwise, random_params, snapshot, train
+from tests.helpers import (
+    SWITCHES,
+    assert_identical,
+    make,
+    noise,
+    on_threads,
+    pairwise,
+    random_params,
+    snapshot,
+    train,
+    with_all_on_the_cpu_kernel,
+)
 
 PRECISIONS = [
     (torch.float64, {}),
@@ -60,7 +71,7 @@ def test_every_switch(key, switches, kernel):
 
 @pytest.mark.parametrize(
     ("precision", "clip", "kernel"),
-    pairwise(PRECISIONS, [None, "per_param", "value"], ["cpu", "triton"]),
+    with_all_on_the_cpu_kernel(pairwise(PRECISIONS, [None, "per_param", "value"], ["cpu", "triton"]), at=2),
     indirect=["kernel"],
 )
 def test_every_precision(precision, clip, kernel):

@@ -136,6 +136,8 @@ def test_importing_loads_no_compiler():
     lazy = [name for name in ("llvmlite", "triton", "transformers", "lightning") if importlib.util.find_spec(name)]
     script = f"""
 import sys, torch
+if torch.__version__ < "2.7":  # where this imports Triton itself
+    import torch.distributed.checkpoint.state_dict
 before = set(sys.modules)
 from optim_hparams import *
 Recipe({{"adamw": {{"lr": 0.1}}}})

@@ -1,7 +1,5 @@
 """Other libraries' real optimizers, each with ours and with how near the two must stay."""
 
-import importlib
-
 import pytest
 import torch
 
@@ -13,8 +11,7 @@ def their_class(path):
     module, _, name = path.rpartition(".")
     if module.startswith("timm."):
         return timm_optimizer(module.removeprefix("timm.optim."), name)
-    pytest.importorskip(module.partition(".")[0])
-    return getattr(importlib.import_module(module), name)
+    return getattr(pytest.importorskip(module), name)
 
 
 def make_theirs(path, params, **arguments):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from tests.checkpoint.ways import EXTRAS, PAIRWISE, WAYS, Run, assert_resumes, recipe_for
+from tests.checkpoint.ways import EXTRAS, PAIRWISE, WAYS, Run, assert_resumes, recipe_for, torch_can_load
 from tests.helpers import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:skipped", "error:the (scheduler|checkp)")
@@ -14,6 +14,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:s
 
 @pytest.mark.parametrize(("way", "kind", "extra"), PAIRWISE)
 def test_it_resumes_to_the_same_weights(way, kind, extra, tmp_path):
+    if not torch_can_load(way, kind):
+        pytest.skip("this torch cannot unflatten 8-bit state")
     assert_resumes(way, kind, extra, tmp_path)
 
 

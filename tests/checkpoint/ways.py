@@ -1,11 +1,13 @@
 """The ways in which trainers save and load, and the runs that they are tried on."""
 
+import inspect
 import itertools
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import yaml
+from torch.distributed.checkpoint import state_dict
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -204,6 +206,12 @@ KINDS = {
 EXTRAS = ("nothing", "add-ons", "plateau")
 # Each pair of a way, a kind and an extra occurs.
 PAIRWISE = [(way, kind, EXTRAS[(w + k) % len(EXTRAS)]) for w, way in enumerate(WAYS) for k, kind in enumerate(KINDS)]
+
+
+def torch_can_load(way, kind):
+    """Older helpers look up each key of the live state in a flattened checkpoint, which has the codes or the floats."""
+    is_flattened = way == "flattened" or way.startswith(ByHelpers.__name__)
+    return not (is_flattened and kind == "8-bit") or "_reconstruct_nested_dict" in inspect.getsource(state_dict)
 
 
 def recipe_for(kind, extra):

@@ -6,8 +6,8 @@ from optim_hparams.cli import plots, train
 @pytest.fixture
 def drawn(monkeypatch):
     """The figures that commands save."""
-    figures, save = [], plots._save
-    monkeypatch.setattr(plots, "_save", lambda figure, path: figures.append(figure) or save(figure, path))
+    figures, save = [], plots.save_figure
+    monkeypatch.setattr(plots, "save_figure", lambda figure, path: figures.append(figure) or save(figure, path))
     return figures
 
 

@@ -163,7 +163,9 @@ def replicas_raise_no_alarm(folder):
         for step in range(5):
             fit(model, optimizers[0], steps=[step], part=my_part())
             optimizers[1].step(), optimizers[1].zero_grad()
-        with mock.patch.object(replicas, "_store", side_effect=AssertionError("a steady step asks nothing")):
+        with mock.patch.object(
+            replicas, "store_of_the_world", side_effect=AssertionError("a steady step asks nothing")
+        ):
             fit(model, optimizers[0], part=my_part()), optimizers[1].step()
 
 

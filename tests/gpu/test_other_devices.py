@@ -11,7 +11,16 @@ from optim_hparams import ConfigError, Recipe, optim
 from optim_hparams.backends import devices, selfcheck
 from optim_hparams.params.eight_bit import eight_bit_keys
 from tests.gpu.runs import WITH_MUON, Run, distance
-from tests.helpers import assert_identical, mlp, noise, random_params, run_python, snapshot, train
+from tests.helpers import (
+    assert_identical,
+    mlp,
+    noise,
+    random_params,
+    run_python,
+    skip_if_the_interpreter_mistakes_nan,
+    snapshot,
+    train,
+)
 from tests.optim.test_norms_and_matrices import muon_update, textbook
 
 products = pytest.importorskip("optim_hparams.backends.triton.products")
@@ -192,6 +201,7 @@ def test_transformers_tensor_parallel_shards_are_not_taken_for_wholes(key, clip)
 
 
 def test_inf_and_nan_have_the_same_codes_on_every_back_end(backend):
+    skip_if_the_interpreter_mistakes_nan(backend)
     weight = torch.zeros(4096)
     weight.grad = torch.ones(4096)
     weight.grad[:3] = torch.tensor([3.38e38, torch.nan, torch.inf])

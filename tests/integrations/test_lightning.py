@@ -203,6 +203,9 @@ class WithBackboneOnTorch(WithBackbone):
 @pytest.mark.parametrize("name", ["SGD", "Adagrad"])
 @pytest.mark.parametrize("resumes", [False, True])
 def test_a_backbone_that_is_unfrozen_gets_each_factor_once(name, resumes, tmp_path):
+    if name == "Adagrad" and torch.__version__ < "2.7":
+        pytest.skip("this torch's Adagrad makes no state for a group that is added")
+
     def fit(module, epochs, checkpoint=None):
         unfreeze = lightning.pytorch.callbacks.BackboneFinetuning(2, initial_denom_lr=1)
         trainer = trainer_for(tmp_path, max_epochs=epochs, callbacks=[unfreeze], limit_train_batches=4)

@@ -16,7 +16,16 @@ from optim_hparams.compiler.program import columns_used
 from optim_hparams.compiler.stages import conversion
 from optim_hparams.params.state import as_floats
 from optim_hparams.rules import Rule
-from tests.helpers import FUSED, assert_identical, make, noise, random_params, through_disk, train
+from tests.helpers import (
+    FUSED,
+    assert_identical,
+    make,
+    noise,
+    random_params,
+    skip_if_the_interpreter_mistakes_nan,
+    through_disk,
+    train,
+)
 
 SIZE = 4096
 
@@ -263,6 +272,7 @@ def test_what_cannot_be_trusted_in_8_bits_is_refused_with_the_reason(key, switch
 @pytest.mark.parametrize("kernel", ["triton"], indirect=True)
 def test_the_gpus_shorter_arithmetic_gives_the_same_codes_and_values(kernel):
     """For every code under every scale, and for blocks of any size with zeros, subnormal numbers, inf and NaN."""
+    skip_if_the_interpreter_mistakes_nan(kernel)
 
     def converted(backend, source, target):
         walk = conversion(source[0].dtype, target[0].dtype, is_stochastic=False)

@@ -17,6 +17,7 @@ from tests.helpers import (
     random_params,
     through_disk,
     train,
+    with_all_on_the_cpu_kernel,
 )
 
 MATRICES = [(5, 3), (4, 6)]
@@ -49,10 +50,13 @@ def one_step(cls, warm, backend, **arguments):
 
 @pytest.mark.parametrize(
     ("cls", "switches", "backend"),
-    pairwise(
-        [Released, optim.AdamW, optim.Lion, optim.Muon, optim.Adafactor, optim.AdafactorHF],
-        [(True, False), (False, True), (True, True)],
-        ["torch", "cpu", "triton"],
+    with_all_on_the_cpu_kernel(
+        pairwise(
+            [Released, optim.AdamW, optim.Lion, optim.Muon, optim.Adafactor, optim.AdafactorHF],
+            [(True, False), (False, True), (True, True)],
+            ["torch", "cpu", "triton"],
+        ),
+        at=2,
     ),
     indirect=["backend"],
 )

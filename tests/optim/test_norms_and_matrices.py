@@ -19,6 +19,7 @@ from tests.helpers import (
     snapshot,
     through_disk,
     train,
+    with_all_on_the_cpu_kernel,
 )
 
 # Each case's `weights` are what its `source` reached in float64, rounded to nine digits.
@@ -42,7 +43,7 @@ def assert_follows(case, make, dtype=torch.float64, tolerance=2e-8):
 
 @pytest.mark.parametrize(
     ("case", "backend", "dtype"),
-    pairwise(CASES, ["torch", "cpu", "triton"], [torch.float64, torch.float32]),
+    with_all_on_the_cpu_kernel(pairwise(CASES, ["torch", "cpu", "triton"], [torch.float64, torch.float32]), at=1),
     ids=lambda own: own["optimizer"] if isinstance(own, dict) else str(own),
     indirect=["backend"],
 )

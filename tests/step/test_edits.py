@@ -149,6 +149,8 @@ def run_script(specs, script, backend, reference):
 
 @pytest.mark.parametrize("name", ["torch", "cpu", "triton"])
 def test_any_shapes_strides_and_edits_give_the_result_of_a_fresh_start(name, monkeypatch):
+    if name != "cpu" and not _torch.torch_guards_work():
+        pytest.skip("the guards do not depend on the back end")
     if name == "triton" and (torch.cuda.is_available() or not importlib.util.find_spec("triton")):
         pytest.skip("the edits are written for the CPU, where Triton must be interpreted")
     monkeypatch.setitem(choice._KERNEL_FOR_DEVICE, "cpu", name)  # so that `auto` takes it wherever it can
