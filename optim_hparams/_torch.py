@@ -130,6 +130,7 @@ def store_of_the_world() -> Any:
 # Modules
 
 NormBase, ConvBase = nn.modules.batchnorm._NormBase, nn.modules.conv._ConvNd
+BatchNormBase = nn.modules.batchnorm._BatchNorm
 
 # Wrapper classes by name, so that none of them needs importing, with the attribute that holds what they wrap.
 WRAPPERS = {

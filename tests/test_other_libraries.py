@@ -28,5 +28,7 @@ def test_the_names_are_there(file):
     package, _, inside = file.partition("/")
     if (spec := importlib.util.find_spec(package)) is None:
         pytest.skip(f"{package} is not installed")
+    if package == "torchao" and not (Path(spec.origin).parent / "optim").is_dir():
+        pytest.skip("this torchao is older than its `optim` package")
     source = (Path(spec.origin).parent / inside).read_text(encoding="utf-8")
     assert [pattern for pattern in USED[file] if not re.search(pattern, source)] == []

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import ConfigError, fold, under, unknown
-from .._torch import child_table, parameter_table
+from .._torch import BatchNormBase, child_table, parameter_table
 from ..config.dialects.super_gradients import DECOUPLED_DECAY_DIFFERS, HOUSE_DEFAULTS, ZERO_DECAY_FLAG
 from ..groups.inventory import unwrap
 from ..hparams import optimizer_registry
@@ -42,7 +42,7 @@ def _exempt_ids(model: nn.Module) -> set[int]:
     exempt = set()
     for path, module in model.named_modules():
         for name, param in module.named_parameters(recurse=False):
-            if name == "bias" or isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if name == "bias" or isinstance(module, BatchNormBase):
                 exempt.add(id(param))
             is_primitive = any(
                 cls.__module__.startswith("torch.nn.") for cls in type(module).__mro__ if cls is not nn.Module
