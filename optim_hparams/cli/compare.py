@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _flat_settings(run: SavedRun) -> dict[str, Any]:
     """An optimizer's fields go without its name, so that two optimizers' lrs share a row."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in run.recipe.to_flat().items():
         if key.startswith("optimizer."):
             _, flat["optimizer"], field = key.split(".", 2)

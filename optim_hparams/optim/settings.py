@@ -66,7 +66,7 @@ class Checker:
     def validate(self, group: Mapping[str, Any]) -> None:
         """The checks that `read` leaves out."""
         for key, reason in _CANNOT_HONOUR.items():
-            if group.get(key) is not None and (getattr(group[key], "ndim", 0) or group[key]):
+            if isinstance(group.get(key), Tensor) or group.get(key):
                 raise ConfigError(f"not supported: {reason}", [key])
         for key in group.keys() & {"lr_mult", "decay_lr"}:
             number(key, group[key])

@@ -77,8 +77,9 @@ class CodedState(_Dict):
         return dict(dict.items(self))
 
     def _coded(self, name: object) -> tuple[Tensor, Tensor] | None:
-        keys = eight_bit_keys(name) if isinstance(name, str) and not dict.__contains__(self, name) else [None, None]
-        codes, scales = (dict.get(self, key) for key in keys)  # type: ignore[arg-type]
+        if not isinstance(name, str) or dict.__contains__(self, name):
+            return None
+        codes, scales = (dict.get(self, key) for key in eight_bit_keys(name))
         return None if codes is None or scales is None else (codes, scales)
 
     def __getitem__(self, key: str) -> Any:

@@ -61,7 +61,7 @@ def sweep_size(trials: int) -> int:
 
 def choose_settings(candidate: Candidate, trial: Trial, slot: int, trials: int) -> dict[str, Any]:
     """`slot` is the run's place among the `trials` that its optimizer gets."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, values in candidate.space.items():
         if isinstance(values, Range):
             if key == LR and candidate.lr_may_grow:
@@ -75,7 +75,7 @@ def choose_settings(candidate: Candidate, trial: Trial, slot: int, trials: int) 
             else:
                 settings[key] = values.written(trial.suggest_float(key, values.low, values.high, log=values.is_log))
         else:  # by number, since a choice may be a list
-            settings[key] = values[trial.suggest_categorical(key, range(len(values)))]  # type: ignore[call-overload]
+            settings[key] = values[trial.suggest_categorical(key, range(len(values)))]
     return settings
 
 

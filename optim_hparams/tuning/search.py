@@ -32,7 +32,7 @@ class Source(NamedTuple):
         overrides = [*self.overrides, *parse_overrides(more)]
         return reading.read(self.root, overrides, Lookup(), self.section, self.dialect, self.ignore)
 
-    def __call__(self, more: Mapping[str, Any]) -> Recipe:
+    def recipe(self, more: Mapping[str, Any]) -> Recipe:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they have been shown once
             return Recipe._from_reading(self.read(more))
@@ -61,7 +61,7 @@ class Search:
             self.source = source
             Recipe._from_reading(source.read({}))  # for its errors and warnings
             with under(SEARCH):
-                self.candidates = candidates_of(source, section.optimizers, section.values)
+                self.candidates = candidates_of(source.recipe, section.optimizers, section.values)
         except ConfigError as error:
             error.place = error.place or (source.root.locate(error.path) if node is not None else None)
             raise
