@@ -54,7 +54,7 @@ def assert_pipeline_matches_one_process(schedule_class, key, across, pipeline_gr
     schedule = schedule_class(piped, 2, loss_fn=mse_loss)
     part = slice(None) if shard_mesh is None else slice(shard_mesh.get_local_rank(), None, 2)
     for step in range(4):
-        inputs, targets = (tensor[part] for tensor in batch(step))
+        inputs, targets = (tensor[part].contiguous() for tensor in batch(step))
         optimizer.zero_grad()
         schedule.step(inputs) if index == 0 else schedule.step(target=targets)
         optimizer.step()
