@@ -72,7 +72,8 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
     try:
         return torch.load(folder / CHECKPOINT, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive or pickle can raise anything
-        cause = str(error).partition("\n")[0] or "the file is empty or cut short"
+        is_empty = (folder / CHECKPOINT).stat().st_size == 0
+        cause = ("" if is_empty else str(error).partition("\n")[0]) or "the file is empty or cut short"
         raise ConfigError(f"cannot resume from {folder / CHECKPOINT}: {cause}") from None
 
 
