@@ -7,10 +7,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+from optim_hparams import load_checkpoint
 from optim_hparams.params.state import as_floats
 from tests.distributed.launch import SCENARIOS
 from tests.distributed.models import WITH_NORMS, fit, network, recipe
-from tests.distributed.resuming import assert_loads_checkpoints, assert_resumes, load_wide_layer
+from tests.distributed.resuming import assert_loads_checkpoints, assert_resumes, wide_layer
 from tests.helpers import assert_identical, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:adamw has no parameter")
@@ -26,7 +27,8 @@ def test_four_ranks_then_two_then_one(tmp_path):
     for key in WITH_NORMS:
         assert_resumes(network(), key, tmp_path / key)
     # One rank's blocks of 8-bit state begin elsewhere, so a value far below its new block's peak may be rounded.
-    layer, optimizer = load_wide_layer(tmp_path, shard=False)
+    layer, optimizer = wide_layer(shard=False)
+    load_checkpoint(tmp_path / "8bit", layer, optimizer)
     saved = torch.load(tmp_path / "exp_avg_sq.0.pt").float()
     torch.testing.assert_close(
         as_floats("exp_avg_sq", optimizer.state[layer.weight]), saved, rtol=0, atol=1e-8 * saved.max()
