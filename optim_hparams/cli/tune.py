@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trials", type=positive, metavar="N", help="settings to try for each optimizer (default: 12)")
     parser.add_argument("--seeds", type=positive, metavar="N", help="fresh runs of each one's best (default: 3)")
     parser.add_argument("-j", "--jobs", type=positive, default=1, metavar="N", help="processes (default: 1)")
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: runs/<file>-search")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: runs/<file>-tuning")
     parser.add_argument("--storage", metavar="URL", help="a database that workers on several machines share")
 
 
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     objective = TrainerObjective(Settings.read(search.source.read({}).whole, args), args.device)
     search.seed, search.beside_recipes = objective.settings.seed, objective.settings.to_dict()
     _check_with_the_task(search, objective, args)
-    folder = args.output or Path("runs", f"{Path(args.recipe_file or 'run').stem}-search")
+    folder = args.output or Path("runs", f"{Path(args.recipe_file or 'run').stem}-tuning")
     result = run_search(search, objective, folder, args.jobs, args.storage)
     if result.best is None:
         print(printable(f"wrote {TABLE} and {PICTURE} to {folder}"))
