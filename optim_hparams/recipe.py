@@ -31,11 +31,11 @@ from .hparams.clip import read_clip, write_clip
 from .hparams.groups import Grouping, write_groups
 from .hparams.lookup import Lookup
 from .hparams.memory import precision_of, state_bytes
-from .hparams.optimizers import BUILT_IN
 from .hparams.oversights import warn_if_lr_reaches_few, watch_for_oversights
 from .hparams.schedule import standard_time
 from .hparams.schedule_registry import read_schedules, timetable, write_schedules
 from .hparams.scheduling import Timetable
+from .optim import Clip
 from .optim.base import ClippingOptimizer
 from .optim.combined import Combined
 from .optim.options import defaults_of
@@ -76,7 +76,7 @@ class Recipe:
             self,
             optimizer: OptimizerHparams | str | Mapping[str, Any],
             param_groups: ParamGroupsHparams | Mapping[str, Any] | None = ...,
-            clip: ClipHparams | float | Mapping[str, Any] | None = ...,
+            clip: ClipHparams | Clip | float | Mapping[str, Any] | None = ...,
             scheduler: SchedulerHparams | str | Mapping[str, Any] | Sequence[Any] | None = ...,
             max_duration: str | int | None = ...,
             kernel: KernelHparams | Mapping[str, Any] | None = ...,
@@ -115,8 +115,8 @@ class Recipe:
         """Read a recipe, in our own form or another tool's.
 
         Args:
-            source: A YAML, JSON or TOML file, a mapping (OmegaConf's too, or what `to_flat` gave), a `Recipe`, or
-                transformers' `TrainingArguments`.
+            source: A YAML, JSON or TOML file, a list of files to merge, YAML text, a mapping (OmegaConf's too, or what
+                `to_flat` gave), a `Recipe`, or transformers' `TrainingArguments`.
             overrides: Command-line words such as `["--lr", "1e-4"]`, or dotted keys with values. They beat the source.
             section: The dotted path of the block to read, where there are several.
             dialect: Whose file it is, where its shape leaves a doubt.
@@ -140,7 +140,7 @@ class Recipe:
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
         """Give `parser` the flags `-f`, `--section` and `--dialect`, and every override."""
-        arguments.add_arguments(parser, _fields_for_flags)
+        arguments.add_arguments(parser, Lookup())
 
     @classmethod
     def from_args(cls, args: argparse.Namespace, *, ignore: Iterable[str] = (), section: str | None = None) -> Recipe:
@@ -171,8 +171,10 @@ class Recipe:
         for rule in rules:
             rule.update({key: flat.UNSET for key, value in rule.items() if value is None})
         for name, fields in (pair for own in (sections, *rules) for pair in own.get("optimizer", {}).items()):
-            defaults = Lookup().defaults(name)
-            fields.update({key: flat.UNSET for key in fields if fields[key] is None and defaults[key] is not None})
+            with_default = (
+                key for key, field in Lookup().fields("optimizer", name).items() if field.default is not None
+            )
+            fields.update({key: flat.UNSET for key in with_default if fields[key] is None})
         return dict(flat.flattened(sections))
 
     def to_yaml(self) -> str:
@@ -201,7 +203,7 @@ class Recipe:
         """The optimizer and its scheduler. Frozen parameters get `requires_grad` off, once nothing can fail.
 
         Args:
-            model: Bare or wrapped, or a mapping of modules, whose parameters go under its names.
+            model: Bare or wrapped, or a mapping from names to modules and bare parameters.
             total_steps: The run's length; by default `max_duration`.
             steps_per_epoch: For times in `ep`.
             batch_size: Samples per step over all processes, for times in `sp`.
@@ -318,22 +320,3 @@ def _placed(sections: Node | None) -> Iterator[None]:
         if sections is not None and error.place is None:
             error.place = sections.locate(error.path)
         raise
-
-
-def _fields_for_flags(
-    file: str | None, section: str | None, dialect: str | None, optimizer: str | None
-) -> tuple[str | None, dict[str, arguments.Field], set[str]]:
-    """The chosen optimizer's fields. Until one is known, those of all built-in ones."""
-    lookup, of_file = Lookup(), set()
-
-    def fields_of(name: str) -> dict[str, arguments.Field]:
-        return {key: arguments.Field(default, lookup.help(name)[key]) for key, default in lookup.defaults(name).items()}
-
-    with suppress(ConfigError):  # it is reported when the recipe is loaded
-        of_file = set() if file is None else reading.leading_keys(file, lookup)
-        if optimizer is None and file is not None:
-            chosen = reading.read(file, (), lookup, section, dialect).sections.children["optimizer"]
-            optimizer = chosen.value if isinstance(chosen.value, str) else next(iter(chosen.children), None)
-        if optimizer is not None:
-            return optimizer, fields_of(optimizer), of_file
-    return None, {key: field for name in BUILT_IN for key, field in fields_of(name).items()}, of_file

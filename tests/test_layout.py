@@ -33,7 +33,7 @@ MAY_IMPORT = {
     "optim": {"migrate", "foreign", "schedules", "checkpoint", "step", "params", "backends", "compiler", "rules"},
     "groups": set(),
     "schedules": {"migrate"},
-    "hparams": {"migrate", "rules", "optim", "checkpoint", "params", "compiler", "groups", "schedules"},
+    "hparams": {"migrate", "rules", "optim", "checkpoint", "params", "compiler", "groups", "schedules", "config"},
     "config": {"foreign"},
     **dict.fromkeys(SHARED, frozenset()),
 }
@@ -59,7 +59,7 @@ def test_imports_go_one_way(part):
     assert paths
     for path in paths:
         for top, *rest in imported_by(path):
-            assert ONLY_IN.get(top, part) == part, f"{path} imports {top}"
+            assert ONLY_IN.get(top, part) == part or path.stem == top, f"{path} imports {top}"
             assert top != "optim_hparams" or rest[0] in {part, *SHARED, *MAY_IMPORT[part]}, f"{path} imports {rest}"
 
 

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from .._decode import as_list
 from .._errors import printable
-from ..config.reading import leading_keys, read
+from ..config.reading import Reading, leading_keys, read
 from ..hparams.lookup import Lookup
 from ..recipe import Recipe
-from ..trainer.settings import Settings
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +37,11 @@ def _pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def name_of_run(args: argparse.Namespace) -> str:
+    """That of its last file."""
+    return Path(as_list(args.recipe_file or "run")[-1]).stem
+
+
 def overrides_of(args: argparse.Namespace) -> list[str]:
     overrides = list(args.recipe_overrides)
     if getattr(args, "batch_size", None) is not None and "batchsize" in leading_keys(args.recipe_file or {}, Lookup()):
@@ -44,12 +49,9 @@ def overrides_of(args: argparse.Namespace) -> list[str]:
     return overrides
 
 
-def read_with_settings(args: argparse.Namespace, record: Path | None = None) -> tuple[Recipe, Settings]:
-    """`record` is the recipe file of a run that is being resumed."""
+def read_recipe(args: argparse.Namespace) -> Reading:
     source, overrides = args.recipe_file or {}, overrides_of(args)
-    reading = read(source, overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
-    recorded = Settings.read(read(record, (), Lookup()).whole, argparse.Namespace()) if record else None
-    return Recipe._from_reading(reading), Settings.read(reading.whole, args, recorded)
+    return read(source, overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
 
 
 def positive(text: str) -> int:

@@ -25,10 +25,10 @@ def run(args: argparse.Namespace) -> None:
     if args.path and args.recipe_file:
         raise ConfigError("give a path or -f, not both")
     args.recipe_file = args.recipe_file or args.path
-    path, results = Path(args.recipe_file or ""), {}
-    if args.recipe_file and path.is_dir() and (file := recipe_file_in(path)):
+    path, results = Path(args.recipe_file) if isinstance(args.recipe_file, str) else None, {}
+    if path and path.is_dir() and (file := recipe_file_in(path)):
         args.recipe_file, results = file, read_run(path).results
-    elif args.recipe_file and (path.is_dir() or path.suffix in SUFFIXES):
+    elif path and (path.is_dir() or path.suffix in SUFFIXES):
         if args.recipe_overrides:
             raise ConfigError("a checkpoint takes no overrides")
         return _print(summary_of(path / "optimizer.pt" if (path / "optimizer.pt").is_file() else path), args.json)

@@ -10,15 +10,13 @@ from typing import Any
 from .._errors import ConfigError, printable
 from .._files import write_text
 from ..config import interpolation, yaml_io
-from ..config.reading import read
-from ..hparams.lookup import Lookup
 from ..recipe import Recipe
 from ..trainer import folder as files
 from ..trainer.loop import DivergedError, Trainer
 from ..trainer.processes import joined
 from ..trainer.settings import Settings
 from ..trainer.task import require_extra
-from .common import add_recipe_arguments, add_task_arguments, positive, read_with_settings
+from .common import add_recipe_arguments, add_task_arguments, name_of_run, positive, read_recipe
 from .plots import plot_history
 
 
@@ -44,13 +42,14 @@ def _run_to_resume(given: str, output: Path) -> Path:
 
 def run(args: argparse.Namespace) -> None:
     require_extra("matplotlib")
-    output = args.output or Path("runs", Path(args.recipe_file or "run").stem)
+    output = args.output or Path("runs", name_of_run(args))
     folder = None if args.resume is None else _run_to_resume(args.resume, output)
     if folder is not None:
         if args.resume and args.output:
             raise ConfigError("a resumed run stays in its own folder: pass --resume DIR or --output, not both")
         args.recipe_file = args.recipe_file or str(folder / files.RECIPE)
-    recipe, settings = read_with_settings(args, folder and folder / files.RECIPE)
+    reading, recorded = read_recipe(args), folder and files.read_record(folder / files.RECIPE)
+    recipe, settings = Recipe._from_reading(reading), Settings.read(reading.whole, args, recorded and recorded[1])
 
     with joined(args.device) as world:
         trainer = Trainer(recipe, settings, world)
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
             trainer.run(None, args.save_every)
             return
         record = recipe.to_yaml() + yaml_io.dump(interpolation.escape(settings.to_dict()))
-        if folder is not None and _has_changed(folder / files.RECIPE, recipe, settings):
+        if folder is not None and recorded != (recipe, settings):
             warnings.warn(
                 f"the recipe differs from {folder / files.RECIPE}, and replaces it from here on", stacklevel=1
             )
@@ -79,11 +78,6 @@ def run(args: argparse.Namespace) -> None:
 def _write_results(folder: Path, metrics: dict[str, Any]) -> None:
     files.write_metrics(folder, metrics)
     plot_history(folder / files.PLOT, metrics["history"])
-
-
-def _has_changed(record: Path, recipe: Recipe, settings: Settings) -> bool:
-    reading = read(record, (), Lookup())
-    return (Recipe._from_reading(reading), Settings.read(reading.whole, argparse.Namespace())) != (recipe, settings)
 
 
 def _report(metrics: dict[str, Any], device: str, folder: Path) -> None:

@@ -15,7 +15,7 @@ from ..trainer.settings import Settings
 from ..tuning.api import require_optuna
 from ..tuning.candidates import extremes
 from ..tuning.search import Search, read_search
-from .common import add_recipe_arguments, add_task_arguments, overrides_of, positive
+from .common import add_recipe_arguments, add_task_arguments, name_of_run, overrides_of, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     objective = TrainerObjective(Settings.read(search.source.read({}).whole, args), args.device)
     search.seed, search.beside_recipes = objective.settings.seed, objective.settings.to_dict()
     _check_with_the_task(search, objective, args)
-    folder = args.output or Path("runs", f"{Path(args.recipe_file or 'run').stem}-tuning")
+    folder = args.output or Path("runs", f"{name_of_run(args)}-tuning")
     result = run_search(search, objective, folder, args.jobs, args.storage)
     if result.best is None:
         print(printable(f"wrote {TABLE} and {PICTURE} to {folder}"))

@@ -13,50 +13,90 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._errors import fold
+from .._errors import ConfigError, fold
+from .catalog import Catalog, Field
 from .dialects import DIALECTS
 from .flags import ASSIGNMENT, is_flag
-from .node import SECTIONS
+from .node import SECTIONS, Node
 from .overrides import BETA_FLAGS, SWITCHES, section_of
+from .reading import Source, leading_keys, read
 
 _SWITCH_VALUE = re.compile(r"true|false|yes|no|on|off", re.IGNORECASE)
 _NUMERIC = re.compile(r"[-+(\[]*\.?\d[\w.%+-]*[,)\]]*")
 _LISTS_OF_TEXT = ("nodecay", "match", "type", "exclude", "layers", "kind", "only")
-_FILE_HELP = "a YAML, JSON or TOML file"
-_OVERRIDES_HELP = (
+_FILE_HELP = "a YAML, JSON or TOML file. Several are merged, and the later one wins"
+OVERRIDES_HELP = (
     "Any key can be overridden: --optimizer sgd, --lr 1e-4, --betas 0.9 0.95, --clip 1.0, "
-    "--scheduler.t_warmup 5%, param_groups.rules.head.lr_mult=5. With an optimizer chosen, --help lists its flags."
+    "--scheduler.t_warmup 5%, param_groups.rules.head.lr_mult=5. --help lists the flags of the chosen optimizer "
+    "and schedule."
 )
 
 
-class Field(NamedTuple):
-    default: Any  # None if it has none
-    help: str
+class Flags(NamedTuple):
+    """What a recipe can be given on the command line, as far as that depends on the recipe."""
+
+    fields: Mapping[str, Field]  # the chosen optimizer's. Until one is known, those of all built-in ones
+    of_file: set[str]  # the file's own keys that an override may begin with
+    listed: dict[str, Mapping[str, Field]]  # what --help shows, under each title
 
 
-# From a file, a section, a dialect and a named optimizer (each may be None) to the optimizer's name and fields, and
-# to the file's own keys that an override may begin with.
-Lookup = Callable[[str | None, str | None, str | None, str | None], tuple[str | None, Mapping[str, Field], set[str]]]
+def flags_for(source: Source, words: list[str], catalog: Catalog) -> Flags:
+    """`words` may choose another optimizer or schedule. Whatever is wrong is reported when the recipe is loaded."""
+    sections, of_file = Node({}), set()
+    with suppress(ConfigError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        of_file = leading_keys(source, catalog)
+        sections = read(source, (), catalog, _value_of(words, "--section"), _value_of(words, "--dialect")).sections
+
+    def chosen(kind: str) -> dict[str, str]:
+        """Each name, by what stands before a field in its flags."""
+        named = _value_of(words, kind, f"--{kind}")
+        node = Node(named) if named else sections.children.get(kind, Node(None))
+        items = node.value if isinstance(node.value, list) else [node]
+        names = {f"{kind}.{n}." if len(items) > 1 else f"{kind}.": item.chosen_name for n, item in enumerate(items)}
+        return {start: name for start, name in names.items() if catalog.key(kind, name)}
+
+    def under(start: str, fields: Mapping[str, Field]) -> dict[str, Field]:
+        return {start + name: field for name, field in fields.items()}
+
+    fields, listed = catalog.fields("optimizer"), {}
+    for name in chosen("optimizer").values():
+        with suppress(ConfigError):  # a broken plugin
+            fields = catalog.fields("optimizer", name)
+            listed[name] = _with_betas(fields)
+    for start, name in chosen("scheduler").items():
+        listed[f"{name} ({start[:-1]})"] = under(start, catalog.fields("scheduler", name))
+    listed |= {section: under(f"{section}.", catalog.fields(section)) for section in ("clip", "kernel")}
+    return Flags(fields, of_file, listed)  # type: ignore[arg-type]
 
 
-def add_arguments(parser: argparse.ArgumentParser, lookup: Lookup) -> None:
-    group = parser.add_argument_group("recipe", _OVERRIDES_HELP)
+def _with_betas(fields: dict[str, Field]) -> dict[str, Field]:
+    betas = fields["betas"].default if "betas" in fields and "beta1" not in fields else None
+    return fields | {flag: Field(beta, "One of betas.") for flag, beta in zip(BETA_FLAGS, betas or ())}
+
+
+def add_arguments(parser: argparse.ArgumentParser, catalog: Catalog) -> None:
+    group = parser.add_argument_group("recipe", OVERRIDES_HELP)
     file_flags = [flag for flag in ("-f", "--file", "--recipe") if flag not in parser._option_string_actions]
     file = group.add_argument(*file_flags, action=_FileAction, dest="recipe_file", metavar="FILE", help=_FILE_HELP)
-    group.add_argument(
-        "--section", dest="recipe_section", metavar="A.B", help="the block to read, if there are several"
-    )
+    group.add_argument("--section", dest="recipe_section", metavar="A.B", help="the block to read, among several")
     group.add_argument("--dialect", dest="recipe_dialect", choices=DIALECTS, help="whose file it is, if in doubt")
-    file.on_adoption = functools.partial(_take_over, file_flags=file_flags, lookup=lookup)  # type: ignore[attr-defined]
-    _take_over(parser, file_flags, lookup)
+    file.on_adoption = functools.partial(_take_over, file_flags=file_flags, catalog=catalog)  # type: ignore[attr-defined]
+    _take_over(parser, file_flags, catalog)
 
 
-class _FileAction(argparse._StoreAction):
+class _FileAction(argparse.Action):
     """`parents=[...]` copies a parser's actions, not its methods. This one notices, and takes over the new parser."""
 
     on_adoption: Callable[[argparse.ArgumentParser], None] | None = None
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, file: Any, flag: str | None = None) -> None:
+        """Several files make a list. The first replaces any default."""
+        files = namespace._recipe_files = [*getattr(namespace, "_recipe_files", ()), file]
+        namespace.recipe_file = files if len(files) > 1 else file
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -65,46 +105,49 @@ class _FileAction(argparse._StoreAction):
             self.on_adoption(next(parser for parser in parsers if value in vars(parser).get("_action_groups", ())))
 
 
-def _take_over(parser: argparse.ArgumentParser, file_flags: list[str], lookup: Lookup) -> None:
+def _take_over(parser: argparse.ArgumentParser, file_flags: list[str], catalog: Catalog) -> None:
     def parse_with_overrides(parse: Any, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
-        words = list(sys.argv[1:] if args is None else args)
-        file = _value_of(words, *file_flags) or parser.get_default("recipe_file")
-        chosen = _value_of(words, "--optimizer", "optimizer")
-        name, fields, of_file = lookup(file, _value_of(words, "--section"), _value_of(words, "--dialect"), chosen)
-        if name is not None and {"-h", "--help"} & set(words):
-            _describe_fields(parser, name, fields)
-        overrides, rest = _take_overrides(words, fields, of_file, parser._option_string_actions)
-        _warn_of_shadowed(rest, of_file, parser._option_string_actions, overrides)
+        words, declared = list(sys.argv[1:] if args is None else args), parser._option_string_actions
+        flags = flags_for(_values_of(words, *file_flags) or parser.get_default("recipe_file") or {}, words, catalog)
+        if wants_help(words):
+            describe(flags, parser)
+        overrides, rest = take_overrides(words, flags, {flag: action.nargs != 0 for flag, action in declared.items()})
+        _warn_of_shadowed(rest, flags.of_file, declared, overrides)
         namespace, extras = parse(rest, namespace)
         namespace.recipe_overrides = overrides
-        namespace._recipe_flags = [f"--{key}" for key in (*fields, *SECTIONS)]  # to suggest, for a misspelt one
+        namespace._recipe_flags = [f"--{key}" for key in (*flags.fields, *SECTIONS)]  # to suggest, for a misspelt one
         return namespace, extras
 
     for method in ("parse_known_args", "parse_known_intermixed_args"):
         setattr(parser, method, functools.partial(parse_with_overrides, getattr(parser, method)))
 
 
+def wants_help(words: Container[str]) -> bool:
+    return "-h" in words or "--help" in words
+
+
+def _values_of(words: list[str], *flags: str) -> list[str]:
+    """What each use of these flags is given."""
+    pairs = ((word.partition("="), following) for word, following in zip(words, [*words[1:], ""]))
+    given = ((name, equals, value if equals else following) for (name, equals, value), following in pairs)
+    return [value for name, equals, value in given if name in flags and (equals or is_flag(name))]
+
+
 def _value_of(words: list[str], *flags: str) -> str | None:
-    found = None
-    for word, following in zip(words, [*words[1:], None]):
-        name, equals, value = word.partition("=")
-        if name in flags and (equals or is_flag(name)):
-            found = value if equals else following
-    return found
+    return next(reversed(_values_of(words, *flags)), None)
 
 
-def _describe_fields(parser: argparse.ArgumentParser, optimizer: str, fields: Mapping[str, Field]) -> None:
-    group = parser.add_argument_group(f"flags of {optimizer}")
-    if "betas" in fields and "beta1" not in fields:
-        betas = zip(BETA_FLAGS, fields["betas"].default or ())
-        fields = {**fields, **{flag: Field(beta, "One of betas.") for flag, beta in betas}}
-    for name, (default, text) in fields.items():
-        if f"--{name}" not in parser._option_string_actions:
-            style: Any = {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else {"metavar": "X"}
-            note = "no default" if default is None else f"default: {default}"
-            group.add_argument(
-                f"--{name}", default=argparse.SUPPRESS, help=f"{text} ({note})".replace("%", "%%"), **style
-            )
+def describe(flags: Flags, parser: argparse.ArgumentParser, prefix: str = "") -> None:
+    """Declare the flags, so that the parser's help lists them."""
+    for title, fields in flags.listed.items():
+        group = parser.add_argument_group(f"flags of {title}")
+        for name, (default, text, _) in fields.items():
+            if (flag := f"--{prefix}{name}") not in parser._option_string_actions:
+                style: Any = {"metavar": "X"}
+                if isinstance(default, bool):
+                    style = {"action": "store_true" if "." in name else argparse.BooleanOptionalAction}
+                text = f"{text} ({'no default' if default is None else f'default: {default}'})".replace("%", "%%")
+                group.add_argument(flag, default=argparse.SUPPRESS, help=text, **style)
 
 
 def _warn_of_shadowed(words: list[str], of_file: set[str], declared: Container[str], overrides: list[str]) -> None:
@@ -117,10 +160,9 @@ def _warn_of_shadowed(words: list[str], of_file: set[str], declared: Container[s
             warnings.warn(message, stacklevel=4)
 
 
-def _take_overrides(
-    words: list[str], fields: Mapping[str, Field], of_file: set[str], declared: Mapping[str, argparse.Action]
-) -> tuple[list[str], list[str]]:
-    """Our words, and the rest."""
+def take_overrides(words: list[str], flags: Flags, declared: Mapping[str, bool]) -> tuple[list[str], list[str]]:
+    """Our words, and the rest. `declared` has the program's own flags, and whether each takes a value."""
+    fields, of_file, _ = flags
     switches = {fold(name) for name, field in fields.items() if isinstance(field.default, bool)}
     switches |= {f"no{name}" for name in switches} | set(SWITCHES)
     short = {*map(fold, fields), *BETA_FLAGS, *switches, *of_file}
@@ -129,7 +171,7 @@ def _take_overrides(
     index = 0
     while index < len(words) and words[index] != "--":
         word = words[index]
-        is_their_value = index > 0 and words[index - 1] in declared and declared[words[index - 1]].nargs != 0
+        is_their_value = index > 0 and declared.get(words[index - 1])
         name = word.partition("=")[0]
         keys = name.lstrip("-+").split(".")
         is_override = word.startswith("--") or (ASSIGNMENT.fullmatch(word) and not is_their_value)

@@ -13,6 +13,7 @@ from .._errors import brief
 
 _LONGEST = 400  # characters, which also bounds the nesting
 _ALLOWED = "It may hold numbers, keys, + - * / // **, brackets, sqrt, min and max"
+_KEY = re.compile(r"(?<![\w.])\.*[^\W\d](?:\w|[.-]\w|\[\w+\])*")
 
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
@@ -34,14 +35,12 @@ def is_arithmetic(text: str) -> bool:
     return re.search(r"[-+*/()%^]|^\.?\d[\d._e]*$", text) is not None
 
 
-def compute(text: str, value_of: Callable[[str], float]) -> int | float:
-    """`value_of` is given each dotted key. A whole result is an int."""
+def compute(text: str, value_of: Callable[[str], float], is_key: Callable[[str], bool]) -> int | float:
+    """`value_of` is given each key. `is_key` tells a hyphen in a key from a minus. A whole result is an int."""
     if len(text) > _LONGEST:
         raise ExpressionError(f"is longer than the limit of {_LONGEST} characters")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(" ".join(text.split()), mode="eval")
+        tree = _parse(" ".join(text.split()), is_key)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ExpressionError(f"cannot be parsed. {_ALLOWED}") from None
     try:
@@ -56,6 +55,25 @@ def compute(text: str, value_of: Callable[[str], float]) -> int | float:
     return round(result) if is_whole and abs(result) <= 2**53 else result
 
 
+def _parse(text: str, is_key: Callable[[str], bool]) -> ast.Expression:
+    """Keys such as `lambda` and `stages.0` are no Python, so the parser sees a plain name in the place of each."""
+    keys: list[str] = []
+
+    def plain_names(match: re.Match[str]) -> str:
+        parts = match[0].split("-")
+        length = next((n for n in range(len(parts), 1, -1) if is_key("-".join(parts[:n]))), 1)
+        keys.append("-".join(parts[:length]))
+        return f"_{len(keys) - 1}" + _KEY.sub(plain_names, match[0][len(keys[-1]) :])
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tree = ast.parse(_KEY.sub(plain_names, text), mode="eval")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = keys[int(node.id[1:])]
+    return tree
+
+
 def _value(node: ast.expr, value_of: Callable[[str], float]) -> float:
     match node:
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
@@ -68,21 +86,12 @@ def _value(node: ast.expr, value_of: Callable[[str], float]) -> float:
             name != "sqrt" or not others
         ):
             result = _FUNCTIONS[name](*(_value(own, value_of) for own in given))
+        case ast.Name(key):
+            result = value_of(key)
         case _:
-            result = value_of(_key(node))
+            raise ExpressionError(f"holds {brief(ast.unparse(node))}. {_ALLOWED}")
     if isinstance(result, complex) or math.isnan(result):
         raise ExpressionError(f"is not a real number, at {brief(ast.unparse(node))}")
     if math.isinf(result):
         raise OverflowError
     return result
-
-
-def _key(node: ast.expr) -> str:
-    match node:
-        case ast.Name(name):
-            return name
-        case ast.Attribute(owner, name):
-            return f"{_key(owner)}.{name}"
-        case ast.Subscript(owner, ast.Constant(value=int() as index)):
-            return f"{_key(owner)}.{index}"
-    raise ExpressionError(f"holds {brief(ast.unparse(node))}. {_ALLOWED}")

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+
+class Field(NamedTuple):
+    default: Any  # None if it has none
+    help: str
+    is_keyword_only: bool = False  # as the add-ons are, whose names a trainer may use for its own ends
 
 
 class Catalog(Protocol):
+    """A `kind` is a section's name: `optimizer` or `scheduler`."""
+
     def key(self, kind: str, name: str) -> str | None:
-        """The registered key of the `optimizer` or `scheduler` that `name` spells."""
+        """The registered key that `name` spells."""
 
     def miss(self, name: str) -> str:
         """Why there is no optimizer `name`, with the nearest one."""
 
-    def defaults(self, optimizer: str) -> dict[str, Any]:
-        """Each field's default; None where it has none."""
-
-    def positional_fields(self, optimizer: str) -> list[str]:
-        """Its main fields, without the add-ons and their like, whose names a trainer may use for its own ends."""
-
-    def schedule_fields(self, schedule: str) -> list[str]:
-        """All of them."""
+    def fields(self, kind: str, name: str | None = None) -> dict[str, Field]:
+        """Without a name, those of all built-in optimizers, or of the section `clip` or `kernel`."""
 
     def source(self, optimizer: str) -> str:
         """The package that it comes from."""

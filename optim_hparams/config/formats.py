@@ -15,6 +15,7 @@ from .._errors import ConfigError, Place
 from . import yaml_io
 from .node import MAX_DEPTH, TOO_DEEP, Node
 from .objects import from_object
+from .text import pasting_fault
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -52,7 +53,9 @@ def _parse_toml(text: str, place: Place) -> Node:
     except RecursionError:
         raise ConfigError(TOO_DEEP, place=place) from None
     except ValueError as error:
-        raise ConfigError(f"not valid TOML: {error}", place=place) from None
+        line = int(found[1]) if (found := re.search(r"at line (\d+)", str(error))) else None
+        fault = line and pasting_fault(text.split("\n")[line - 1])
+        raise ConfigError(fault or f"not valid TOML: {error}", place=place._replace(line=line)) from None
 
 
 def dump(data: dict[str, Any], suffix: str) -> str:

@@ -42,6 +42,7 @@ class Resolver:
         self._root, self._only_follows = root, only_follows
         self._copied = 0
         self._spellings: dict[int, tuple[Node, dict[str, str]]] = {}
+        self._scalars: dict[Path, Node] = {}  # so that each is computed once, however often it is read
         self.followed: set[Path] = set()  # the keys that references have led to
 
     def _key_for(self, node: Node, name: Key) -> str | None:
@@ -106,8 +107,14 @@ class Resolver:
         except _NoSuchKeyError:
             if not is_arithmetic(name):
                 raise
+
+        def is_key(key: str) -> bool:
+            with suppress(_NoSuchKeyError):
+                return self._look_up(key, path, following, keeps_hyphens=True) is not None
+            return False
+
         try:
-            return Node(compute(name, lambda key: self._number(key, path, following)))
+            return Node(compute(name, lambda key: self._number(key, path, following), is_key))
         except ExpressionError as error:
             if not name.startswith("-"):  # `${weight-decay}` is no subtraction, and means `weight_decay`
                 with suppress(_NoSuchKeyError):
@@ -148,7 +155,12 @@ class Resolver:
             else:
                 raise _NoSuchKeyError(f"the interpolation ${{{name}}} names a key that is not in this file")
         self.followed.add(target)
-        return self.resolve(node, target, (*following, path))
+        if target not in self._scalars:
+            node = self.resolve(node, target, (*following, path))
+            if node.problem or isinstance(node.value, dict | list):
+                return node
+            self._scalars[target] = node
+        return self._scalars[target]
 
     def _spend(self, amount: int, node: Node) -> None:
         self._copied += amount

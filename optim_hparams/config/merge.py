@@ -25,6 +25,13 @@ def is_choice(path: Path) -> bool:
     return bool(path) and path[-1] in _CHOICES and not holds_rules(path[:-1])
 
 
+def holds_settings(node: Node, kind: str, catalog: Catalog) -> bool:
+    """Whether it has the settings of an optimizer or a schedule at the place where a name should stand above them."""
+    if any(catalog.key(kind, key) for key in node.children):
+        return False
+    return len(node.children) > 1 or any(not isinstance(child.value, dict | None) for child in node.children.values())
+
+
 def spelt_out(node: Node, path: Path) -> Node:
     """`clip: 1.0` as `clip: {threshold: 1.0}`, and so on."""
     if node.value is None or isinstance(node.value, dict | list):

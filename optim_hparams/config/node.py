@@ -37,6 +37,11 @@ class Node:
         """Its children, or a list's items under their numbers."""
         return {str(n): item for n, item in enumerate(self.value)} if isinstance(self.value, list) else self.children
 
+    @property
+    def chosen_name(self) -> str:
+        """That of the optimizer or schedule here, in `name` or in `{name: settings}`."""
+        return self.value if isinstance(self.value, str) else next(iter(self.children), "")
+
     def key_for(self, name: Key) -> str | None:
         """The key that spells `name`."""
         if name in self.children:

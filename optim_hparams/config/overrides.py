@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .._decode import as_list
 from .._errors import ConfigError, fold, unknown
 from .catalog import Catalog
 from .flags import Override
-from .merge import Path, holds_rules, is_choice, merge, spelt_out
+from .merge import Path, holds_rules, holds_settings, is_choice, merge, spelt_out
 from .node import SECTIONS, Node
 
 _SECTION_OF = {fold(name): name for name in SECTIONS} | {"optimizers": "optimizer", "schedulers": "scheduler"}
-SWITCHES = ("freeze", "applylrmulttowd", "firstnameonly", "roundwarmupup", "fromstep0", "wholesteps")
+SWITCHES = (  # outside the optimizer, folded
+    "freeze", "optional", "offload", "applylrmulttowd", "firstnameonly", "roundwarmupup", "fromstep0", "wholesteps",
+)  # fmt: skip
 BETA_FLAGS = {"beta1": 0, "beta2": 1}
 
 
@@ -22,20 +24,27 @@ def section_of(key: str) -> str | None:
     return _SECTION_OF.get(fold(key))
 
 
-def apply_overrides(recipe: Node, overrides: Iterable[Override], catalog: Catalog) -> Node:
+def field_set_by(override: Override) -> str | None:
+    """The main optimizer's field that it sets, folded."""
+    first, *rest = override.path
+    return fold(override.path[-1]) if section_of(first) == ("optimizer" if rest else None) else None
+
+
+def apply_overrides(recipe: Node, overrides: Sequence[Override], catalog: Catalog) -> Node:
+    given_fields = set(map(field_set_by, overrides))
     # The choice of optimizer goes first, wherever it stands, since it decides what the other flags mean.
     for override in sorted(overrides, key=lambda o: not (len(o.path) == 1 and section_of(o.path[0]))):
         section = section_of(override.path[0])
         if section is None and len(override.path) > 1:
             raise override.node.error(unknown("section", override.path[0], SECTIONS))
         keys = (section, *override.path[1:]) if section else ("optimizer", *override.path)
-        recipe = _Setter(override, catalog).set(recipe, (), keys)
+        recipe = _Setter(override, catalog, given_fields).set(recipe, (), keys)
     return recipe
 
 
 class _Setter:
-    def __init__(self, override: Override, catalog: Catalog) -> None:
-        self._override, self._catalog = override, catalog
+    def __init__(self, override: Override, catalog: Catalog, given_fields: set[str | None]) -> None:
+        self._override, self._catalog, self._given_fields = override, catalog, given_fields
         self._new = override.node
 
     def set(self, node: Node, path: Path, keys: tuple[str, ...]) -> Node:
@@ -91,7 +100,7 @@ class _Setter:
         return self._with(node, name, self.set(settings, (*path, fold(name)), keys))
 
     def _set_field(self, settings: Node, optimizer: str, path: Path, keys: tuple[str, ...]) -> Node:
-        defaults = self._catalog.defaults(optimizer)
+        defaults = {name: field.default for name, field in self._catalog.fields("optimizer", optimizer).items()}
         fields = {fold(field): field for field in defaults}
         wanted, new = fold(keys[0]), self._new
         if wanted not in fields and wanted in BETA_FLAGS and "betas" in fields:
@@ -116,6 +125,8 @@ class _Setter:
             raise self._new.error("it needs a name")
         kind, new = path[-1], spelt_out(self._new, path)
         node = node.value[0] if isinstance(node.value, list) and len(node.value) == 1 else node
+        if holds_settings(node, kind, self._catalog):
+            node = node.holding({"": node})  # the flag gives the name that the file lacks
         if len(new.children) != 1 or len(node.children) != 1:
             return new
         ((old_name, old),), ((name, settings),) = node.children.items(), new.children.items()
@@ -124,20 +135,29 @@ class _Setter:
             raise new.error(self._catalog.miss(name))
         if after is None:
             return new
-        kept = old if before == after else self._carry_over(kind, old, before, after)
+        # What another flag replaces need not be carried over, or warned of.
+        replaced = {*map(fold, settings.children), *(self._given_fields if path == ("optimizer",) else ())}
+        rest = replace(old, value={key: node for key, node in old.children.items() if fold(key) not in replaced})
+        kept = old if before == after else self._carry_over(kind, rest, before, after)
         return new.holding({name: merge(kept, settings, self._catalog) if settings.children else kept})
 
     def _carry_over(self, kind: str, old: Node, before: str | None, after: str) -> Node:
         """The settings that both optimizers, or both schedules, have."""
-        own = self._catalog.defaults(after) if kind == "optimizer" else self._catalog.schedule_fields(after)
-        fields = set(map(fold, own))
+        fields = set(map(fold, self._catalog.fields(kind, after)))
         kept = {key: value for key, value in old.children.items() if fold(key) in fields}
         notes = []
-        if dropped := [key for key in old.children if key not in kept]:
+        if dropped := [
+            key for key, node in old.children.items() if key not in kept and fold(node.value) != fold(after)
+        ]:
             notes.append(f"{after} has no {', '.join(dropped)}, so the file's value is dropped")
-        if kind == "optimizer" and before is not None and "lr" in map(fold, kept):
+        if (
+            kind == "optimizer"
+            and before is not None
+            and "lr" in map(fold, kept)
+            and "lr" in self._catalog.fields(kind, before)
+        ):
             # An optimizer that finds its own step size has a default lr of 1.
-            finders = [key for key in (before, after) if self._catalog.defaults(key).get("lr") == 1]
+            finders = [key for key in (before, after) if self._catalog.fields(kind, key)["lr"].default == 1]
             if len(finders) == 1:
                 notes.append(f"{finders[0]}'s lr is usually 1, so the file's lr will not suit {after}. Give --lr")
         if before is not None and "weightdecay" in map(fold, kept):

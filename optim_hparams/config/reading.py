@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,13 +19,15 @@ from .dialects.view import View
 from .document import load_file, with_parents
 from .flags import Override, parse_overrides
 from .flat import nested
+from .formats import parse_mapping
 from .interpolation import Resolver
 from .node import SEARCH, Node
 from .objects import from_object
-from .overrides import BETA_FLAGS, apply_overrides, section_of
+from .overrides import BETA_FLAGS, apply_overrides, field_set_by, section_of
 from .unread import unread_keys, value_ids
 
 _MOST_LISTED = 30
+_YAML_TEXT = re.compile(r"\n|^\s*\{|^\w+: ")  # as against the name of a file
 
 
 class TrainingArguments(Protocol):
@@ -33,7 +36,7 @@ class TrainingArguments(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
 
-Source = str | os.PathLike[str] | Mapping[Any, Any] | TrainingArguments
+Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[Any, Any] | TrainingArguments
 
 
 class Reading(NamedTuple):
@@ -82,13 +85,19 @@ def _is_training_arguments(source: object) -> bool:
 def root_of(source: Any, catalog: Catalog) -> Node:
     if isinstance(source, Node):
         return source
+    if isinstance(source, list | tuple) and all(isinstance(file, str | os.PathLike) for file in source):
+        source = {"inherits": list(map(os.fspath, source))}
     if isinstance(source, Mapping):
         return nested(with_parents(from_object(source), catalog))
+    if isinstance(source, str) and _YAML_TEXT.search(source) and not os.path.exists(source):
+        return nested(with_parents(parse_mapping(source, Path("<text>")), catalog))
     if isinstance(source, str | os.PathLike):
         return nested(load_file(Path(os.path.expanduser(source)), catalog))
     if _is_training_arguments(source):
         return from_object(source.to_dict())
-    raise ConfigError(f"a recipe comes from a path or a mapping, not a {type(source).__name__}")
+    raise ConfigError(
+        f"a recipe comes from a path, a list of paths, YAML text or a mapping, not a {type(source).__name__}"
+    )
 
 
 def resolved(root: Node, section: Node) -> Node:
@@ -97,8 +106,8 @@ def resolved(root: Node, section: Node) -> Node:
 
 
 def _fields_of(optimizer: Node, catalog: Catalog) -> set[str]:
-    name = optimizer.value if isinstance(optimizer.value, str) else next(iter(optimizer.children), "")
-    fields = set(map(fold, catalog.defaults(name))) if catalog.key("optimizer", name) else set()
+    name = catalog.key("optimizer", optimizer.chosen_name)
+    fields = set(map(fold, catalog.fields("optimizer", name))) if name else set()
     return fields | set(BETA_FLAGS) if "betas" in fields else fields
 
 
@@ -113,7 +122,8 @@ def _read(
 ) -> Reading:
     whole = View(root, (), Resolver(root), catalog)
     flags = variables.for_section(flags, whole, section) if section else flags
-    whole = replace(whole, lr_override=_lr_among(flags))
+    names_optimizer = any(len(flag.path) == 1 and section_of(flag.path[0]) == "optimizer" for flag in flags)
+    whole = replace(whole, lr_override=_lr_among(flags), has_optimizer_override=names_optimizer)
     view = _pick(whole, section) if section else whole
     for path in (tuple(dotted.split(".")) for dotted in ignored):
         view.mark_read(*path)
@@ -125,12 +135,13 @@ def _read(
     sections = apply_overrides(written, flags, catalog)
     if sections.find("optimizer") is None:
         blocks = [".".join((*view.path, path)) for path in dialects.optimizer_blocks(view)] if advises else []
-        raise dialects.missing_optimizer(view, [own for own in blocks if _loads(root, flags, catalog, own, ignored)])
+        raise dialects.missing_optimizer(view, _sections_that_load(root, flags, catalog, blocks, ignored))
     # Native sections are resolved last, so that a reference to an overridden value follows the override.
     scope = replace(root, value={**root.children, **sections.children}) if name == "native" and not section else root
     resolver = Resolver(scope)
     resolved = resolver.resolve(sections, view.path)
     dialects.check_names_optimizer(resolved, catalog)
+    dialects.check_names_schedules(resolved, catalog)
 
     followed = {tuple(map(fold, path)) for path in resolver.followed | whole.resolver.followed}
     read_paths = whole.read_paths | followed | (_passed_over(whole, section) if section else set())
@@ -143,6 +154,16 @@ def _read(
     )
 
 
+def _sections_that_load(
+    root: Node, flags: list[Override], catalog: Catalog, blocks: list[str], ignored: set[str]
+) -> str:
+    """The advice on which block to pick. Each has been tried, so that following it leads to no other refusal."""
+    if loading := [block for block in blocks if _loads(root, flags, catalog, block, ignored)]:
+        return " or ".join(loading)
+    loading = [block for block in blocks if _loads(root, flags, catalog, block, ignored | {"scheduler"})]
+    return f"{' or '.join(loading)}, and name its `scheduler`, which is another tool's, in `ignore`" if loading else ""
+
+
 def _loads(root: Node, flags: list[Override], catalog: Catalog, section: str, ignored: set[str]) -> bool:
     try:
         with warnings.catch_warnings():
@@ -150,8 +171,7 @@ def _loads(root: Node, flags: list[Override], catalog: Catalog, section: str, ig
             chosen = _read(root, flags, catalog, section, None, ignored, advises=False).sections.children["optimizer"]
     except ConfigError:
         return False
-    names = [chosen.value] if isinstance(chosen.value, str) else chosen.children
-    return chosen.problem is None and any(catalog.key("optimizer", name) for name in names)
+    return chosen.problem is None and catalog.key("optimizer", chosen.chosen_name) is not None
 
 
 def _passed_over(whole: View, section: str) -> set[tuple[str, ...]]:
@@ -168,7 +188,7 @@ def _lr_among(flags: list[Override]) -> float | None:
     """Other tools give their lowest lr as a number, which becomes a share of the lr that is really used."""
     lr = None
     for flag in flags:
-        if fold(flag.path[-1]) == "lr" and (len(flag.path) == 1 or section_of(flag.path[0]) == "optimizer"):
+        if field_set_by(flag) == "lr":
             with suppress(ConfigError):  # it is reported when the flag is applied
                 lr = flag.node.read(float)
     return lr

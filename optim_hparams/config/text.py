@@ -9,6 +9,7 @@ from pathlib import Path
 from .._errors import ConfigError, Place, nearest
 
 MAX_BYTES = 2**20
+_ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u3000\ufeff]"
 
 _from_pipes: dict[tuple[int, int, int], bytes] = {}
 
@@ -49,7 +50,16 @@ def read_text(path: Path, named_at: Place | None = None) -> str:
         raise ConfigError("the file is not UTF-8 or UTF-16 text: save it as UTF-8", place=place) from None
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     # YAML would take such a line for a new top-level key, and those are left alone.
-    if odd := re.search(r"^ *[\xa0\u2000-\u200b\u3000\ufeff]", text, re.MULTILINE):
+    if odd := re.search(f"^ *{_ODD_SPACE}", text, re.MULTILINE):
         place = Place(str(path), text.count("\n", 0, odd.start()) + 1)
         raise ConfigError("the line starts with a non-breaking or invisible space: indent with spaces", place=place)
     return text
+
+
+def pasting_fault(line: str) -> str | None:
+    """What copying from a web page or a chat has left in a line that cannot be parsed, if anything."""
+    if line.lstrip().startswith("```"):
+        return "the line is a Markdown code fence: remove it"
+    if re.search(_ODD_SPACE, line):
+        return "the line holds a non-breaking or invisible space: use a plain one"
+    return "the line holds a curly quote: use a straight one" if re.search("[\u2018\u2019\u201c\u201d]", line) else None

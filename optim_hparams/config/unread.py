@@ -13,8 +13,13 @@ Path = tuple[str, ...]
 # A key counts if its words hold one of these...
 _PLAIN = re.compile(
     r"\b(lrs?|learning ?rate|weight ?decay|(max ?)?grad(ients?)? ?(clip\w*|norm)|clip\w* grad\w*"
-    r"|adam (beta\d?s?|eps\w*)|state dtype|nonfinite|cautious)\b"
+    r"|adam (beta\d?s?|eps\w*)|state dtype|nonfinite|cautious"
+    r"|(un)?(freeze|freezing|frozen)|trainable"  # what is trained at all
+    r"|(bits?|paged) (adam|optim|lion)\w*|(adam|optim|lion)\w* (state )?(in )?(bits?|paged))\b"  # 8-bit state
 )
+# ...or if they give the run's length and no other, as `max_train_steps` does and `save_steps` does not...
+_LENGTH = re.compile(r"((max|num|n|total|train|training) )+(steps?|iters?|iterations|updates|epochs?)|epochs")
+_TRAINING_BLOCKS = re.compile(r"train|fit|optim|solver|run$|hyper|args|param")  # an evaluation has a length too
 # ...or if they hold one of these and are otherwise all neutral. So `clip_model` and `noise_scheduler` do not count.
 _TOPICS = frozenset(
     "decay wd warmup warmups warm cooldown sched schedule scheduler schedulers clip clipping ema optim".split()  # noqa: SIM905
@@ -35,15 +40,20 @@ _ZERO = re.compile(r"0+(\.0*)?")
 
 
 def _words(key: str) -> list[str]:
-    return re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", key[:200]).lower())
+    return re.findall(
+        r"[a-z]+(?:\d+(?![\db]))?", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", key[:200]).lower()
+    )
 
 
-def concerns_optimisation(key: str, node: Node, depth: int) -> bool:
+def concerns_optimisation(key: str, node: Node, blocks: Path) -> bool:
+    """`blocks` are the keys above it."""
     words = _words(key)
+    if _LENGTH.fullmatch(" ".join(words)):
+        return not blocks or _TRAINING_BLOCKS.search(fold(blocks[-1])) is not None
     if words == ["clip"]:  # as often as not, it is the model of that name
         return re.match(r"[\d.]", str(node.value)) is not None
     is_topic = not _TOPICS.isdisjoint(words) and _TOPICS.union(_NEUTRAL).issuperset(words)
-    is_known = fold(key) in _WHOLE_KEYS or (depth == 0 and fold(key) in _AT_THE_TOP)
+    is_known = fold(key) in _WHOLE_KEYS or (not blocks and fold(key) in _AT_THE_TOP)
     return is_topic or is_known or bool(_PLAIN.search(" ".join(words)))
 
 
@@ -75,7 +85,7 @@ def unread_keys(root: Node, read: Collection[Path], used: Collection[int] = ()) 
                 continue
             if here in read or id(child.value) in used or is_off(key, child):
                 continue
-            if here not in partly_read and concerns_optimisation(key, child, len(path)):
+            if here not in partly_read and concerns_optimisation(key, child, path):
                 yield ".".join((*path, key))
             elif not _OTHERS_BLOCKS.search(here[-1]):
                 yield from walk(child, (*path, key), here)

@@ -13,6 +13,7 @@ import yaml
 from .._errors import ConfigError, Place
 from .node import MAX_DEPTH, TOO_DEEP, Node
 from .objects import from_object
+from .text import pasting_fault
 
 MAX_ALIASED_VALUES = 100_000
 
@@ -139,11 +140,11 @@ def _syntax_error(error: Exception, text: str, place: Place, count_lines: bool) 
     problem = f"not valid YAML: {getattr(error, 'problem', '')}"
     if "\t" in line[: len(line) - len(line.lstrip())]:
         problem = "the line is indented with a tab, which YAML forbids: use spaces"
-    elif line.startswith("```"):
-        problem = "the line is a Markdown code fence: remove it"
     elif (odd := re.search(r"^[ \w-]+:\xa0", text, re.MULTILINE)) and odd.start() <= mark.index:
         place = Place(place.source, text.count("\n", 0, odd.start()) + 1 if count_lines else None)
         return ConfigError("a non-breaking space follows the colon: use a plain one", place=place)
+    elif fault := pasting_fault(line):
+        problem = fault
     elif "nesting depth" in problem:  # the parser reads ahead, and may meet its own limit first
         problem = TOO_DEEP
     elif "alias" in str(getattr(error, "context", "")):

@@ -19,7 +19,7 @@ class WithExtras(NamedTuple):
     extras: Mapping[str, nn.Module]  # by path
 
 
-Modules = nn.Module | Mapping[str, nn.Module] | WithExtras
+Modules = nn.Module | Mapping[str, nn.Module | nn.Parameter] | WithExtras
 
 
 class Alias(NamedTuple):
@@ -71,7 +71,7 @@ def _walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def as_module(model: Modules) -> nn.Module:
-    """A mapping's modules go under its names."""
+    """A mapping's modules and bare parameters go under its names."""
     if isinstance(model, nn.Module):
         return model
     if isinstance(model, WithExtras):
@@ -82,7 +82,10 @@ def as_module(model: Modules) -> nn.Module:
     for name, module in model.items():
         if not isinstance(name, str) or not name or "." in name:
             raise TypeError(f"a module's name is text without a dot, got {brief(name)}")
-        child_table(holder)[name] = as_module(module)  # add_module would refuse such names as `training`
+        if isinstance(module, nn.Parameter):
+            parameter_table(holder)[name] = module
+        else:
+            child_table(holder)[name] = as_module(module)  # add_module would refuse such names as `training`
     return holder
 
 

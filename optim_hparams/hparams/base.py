@@ -67,9 +67,10 @@ def _annotations_of(cls: type) -> dict[str, Any]:
 annotations_of: Callable[[type], dict[str, Any]] = functools.cache(_annotations_of)
 
 
-def default_of(field: dataclasses.Field[Any]) -> Any:
-    """`dataclasses.MISSING` if the field is required."""
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+def default_of(field: dataclasses.Field[Any], if_required: Any = dataclasses.MISSING) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return if_required if field.default is dataclasses.MISSING else field.default
 
 
 def described(doc: str, default: Any = dataclasses.MISSING, example: Any = dataclasses.MISSING) -> Any:

@@ -56,6 +56,8 @@ def read_clip(data: Any) -> ClipHparams | None:
     """A bare number is a global norm."""
     if data is None or isinstance(data, ClipHparams):
         return data
+    if isinstance(data, Clip):
+        data = vars(data)
     if isinstance(data, Mapping):
         return from_data(ClipHparams, data) if data else None
     return ClipHparams(threshold=decode(data, float))

@@ -1,4 +1,4 @@
-"""The registries as `config` sees them (its `Catalog`), since it may not import them."""
+"""The registries as `config` sees them: its `Catalog`, which says what each method gives."""
 
 from __future__ import annotations
 
@@ -9,8 +9,12 @@ from typing import Any
 from .._decode import decode
 from .._errors import ConfigError, fold
 from ..compiler.decay import DESCRIPTIONS
+from ..config.catalog import Field
 from .base import default_of
+from .clip import ClipHparams
+from .kernel import KernelHparams
 from .optimizer import OptimizerHparams
+from .optimizers import BUILT_IN
 from .registration import optimizer_registry
 from .registry import RegistryError
 from .schedule_registry import scheduler_registry
@@ -33,20 +37,11 @@ class Lookup:
         except RegistryError as error:
             raise ConfigError(str(error)) from None
 
-    def defaults(self, optimizer: str) -> dict[str, Any]:
-        defaults = {field.name: default_of(field) for field in dataclasses.fields(self.hparams_class(optimizer))}
-        return {name: None if value is dataclasses.MISSING else value for name, value in defaults.items()}
-
-    def positional_fields(self, optimizer: str) -> list[str]:
-        return [field.name for field in dataclasses.fields(self.hparams_class(optimizer)) if not field.kw_only]
-
-    def schedule_fields(self, schedule: str) -> list[str]:
-        return [field.name for field in dataclasses.fields(scheduler_registry[schedule])]
-
-    def help(self, optimizer: str) -> dict[str, str]:
-        return {
-            field.name: field.metadata.get("doc", "") for field in dataclasses.fields(self.hparams_class(optimizer))
-        }
+    def fields(self, kind: str, name: str | None = None) -> dict[str, Field]:
+        if name is not None:
+            return _fields_of(self.hparams_class(name) if kind == "optimizer" else scheduler_registry[name])
+        classes = {"optimizer": list(BUILT_IN.values()), "clip": [ClipHparams], "kernel": [KernelHparams]}[kind]
+        return {key: field for cls in classes for key, field in _fields_of(cls).items()}  # type: ignore[attr-defined]
 
     def source(self, optimizer: str) -> str:
         return optimizer_registry._sources[optimizer_registry._key(optimizer)]
@@ -55,8 +50,14 @@ class Lookup:
         cls: Any = self.hparams_class(optimizer)
         if not cls._is_fused():
             return f"{optimizer}'s own decay"
-        given, values = {fold(key): value for key, value in settings.items()}, self.defaults(optimizer)
-        for name, default in values.items():
-            if isinstance(default, bool):
-                values[name] = decode(given.get(fold(name), default), bool)
+        given = {fold(key): value for key, value in settings.items()}
+        switches = {name: field.default for name, field in _fields_of(cls).items() if isinstance(field.default, bool)}
+        values = {name: decode(given.get(fold(name), default), bool) for name, default in switches.items()}
         return DESCRIPTIONS[cls.optimizer_cls.decay_style_of(values)]
+
+
+def _fields_of(cls: Any) -> dict[str, Field]:
+    return {
+        field.name: Field(default_of(field, None), field.metadata.get("doc", ""), field.kw_only is True)
+        for field in dataclasses.fields(cls)
+    }

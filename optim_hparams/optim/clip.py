@@ -85,10 +85,14 @@ def _read_selection(key: str, given: Any) -> tuple[Tensor | str, ...]:
     return items
 
 
-def as_clip(clip: Clip | float | None, before: Clip | None = None) -> Clip | None:
+def as_clip(clip: Any, before: Clip | None = None) -> Clip | None:
     """A number is a global norm, over the same ranks as the clipping `before` it."""
     if clip is None or isinstance(clip, Clip):
         return clip
+    if hasattr(clip, "initialize_object"):  # a recipe's `ClipHparams`
+        if clip.scheduler:
+            raise ConfigError("only a recipe can schedule the threshold: use Recipe.build", ["clip", "scheduler"])
+        return clip.initialize_object()
     before = before or Clip()
     return Clip("norm", number("clip", clip), across=before.across, split=before.split)
 

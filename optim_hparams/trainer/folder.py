@@ -91,14 +91,19 @@ def recipe_file_in(folder: Path) -> Path | None:
     return next(filter(Path.is_file, (folder / RECIPE, folder / "best.yaml")), None)
 
 
+def read_record(file: Path) -> tuple[Recipe, Settings]:
+    """What a run's recipe file holds."""
+    reading = read(file, (), Lookup())
+    return Recipe._from_reading(reading), Settings.read(reading.whole, argparse.Namespace())
+
+
 def read_run(path: Path) -> SavedRun:
     """`path` is a recipe's file, or a folder that holds one."""
     file = recipe_file_in(path) if path.is_dir() else path
     if file is None:
         raise ConfigError(f"{path} is no run's folder: it has no {RECIPE}")
-    reading = read(file, (), Lookup())
-    settings = Settings.read(reading.whole, argparse.Namespace()).to_dict()
-    run = SavedRun(Recipe._from_reading(reading), settings, {}, {})
+    recipe, settings = read_record(file)
+    run = SavedRun(recipe, settings.to_dict(), {}, {})
     if (path / METRICS).is_file():
         try:
             metrics = json.loads((path / METRICS).read_bytes())

@@ -65,6 +65,7 @@ def test_show_converts_a_file(flags, command, write):
         ("show --optimizer adamw --lr -1", "--lr: optimizer.adamw.lr: must be"),
         ("show --optimizer \x1b[31m", r"\x1b[31m"),
         ("explain --optimizer sgd --model nowhere:net", "cannot import nowhere"),
+        ("explain --optimizer sgd --model gpt2", "Write hf:gpt2"),
         ("explain --optimizer sgd --model tests.helpers:mlpp", "did you mean 'mlp'"),
         ("explain --optimizer sgd --model tests.helpers:mlp --plot x.png", "--total-steps"),
         ("train --optimizer sgd --task tests.helpers:mlp", "must return"),
@@ -86,6 +87,55 @@ def test_help_lists_the_chosen_optimizers_flags(capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert "--lr X Learning rate. (default: 0.001)" in text
     assert "--beta2" in text and "--no-amsgrad" in text and "--momentum" not in text
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        ("--optimizer sgd --scheduler wsd", "--scheduler.t_decay X Length of the final decay. (no default)"),
+        (f"-f {YAMLS / 'gpt_pretraining.yaml'}", "--scheduler.1.values"),
+        ("", "--kernel.state_dtype X auto, fp32, bf16 or 8bit"),
+    ],
+)
+def test_help_lists_the_flags_of_the_schedule_and_the_kernel(words, shown, capsys):
+    with pytest.raises(SystemExit):
+        main(["show", *words.split(), "--help"])
+    assert shown in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_switch_of_the_kernel_needs_no_value(command):
+    assert "offload: true" in command("show", "--optimizer", "sgd", "--kernel.offload")[1]
+
+
+def test_several_files_name_the_run_after_the_last(command, write, tmp_path, monkeypatch, undrawn):
+    monkeypatch.chdir(tmp_path)
+    files = "-f", write("optimizer: sgd\nclip: 3", "base.yaml"), "-f", write("max_duration: 1", "short.yaml")
+    assert command("train", *files)[0] == command("show", *files)[0] == 0
+    assert Recipe.load("runs/short/recipe.yaml") == Recipe("sgd", clip=3, max_duration=1)
+
+
+def test_explain_says_which_model_it_took(command, write):
+    first = command("explain", "-f", write("model_name_or_path: a/b\nlearning_rate: 1e-4"))[1].splitlines()[0]
+    assert "default task, optim_hparams.trainer.digits:convnet" in first and first.endswith("--model hf:a/b")
+    assert command("explain", "--optimizer=sgd", "--model=tests.helpers:mlp")[1].startswith("model: tests.helpers:mlp")
+
+
+@pytest.mark.parametrize("prefix", ["", "hf:"])
+def test_explain_plans_a_transformers_model_from_its_configuration_alone(prefix, command, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16")
+    config.save_pretrained(tmp_path)
+    status, out, _ = command("explain", "--optimizer=adamw", "--model", f"{prefix}{tmp_path}")
+    assert (status, "a LlamaForCausalLM" in out, "stochastic" in out) == (0, True, True)
+    assert "6,738,415,616 elements" in out  # Llama 7B's published size
+
+
+def test_explain_runs_no_code_of_a_model(command, write, tmp_path):
+    pytest.importorskip("transformers")
+    write(json.dumps({"model_type": "odd", "auto_map": {"AutoConfig": "code.Config"}}), "config.json")
+    write(f"open({str(tmp_path / 'ran')!r}, 'w')", "code.py")
+    status, _, err = command("explain", "--optimizer=adamw", "--model", tmp_path)
+    assert (status, "never run" in err, (tmp_path / "ran").exists()) == (2, True, False)
 
 
 def test_explain_prints_the_plan_and_draws_it(command, tmp_path):

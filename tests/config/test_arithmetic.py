@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from optim_hparams import ConfigError, Recipe
+from optim_hparams.config import interpolation
 from tests.helpers import ROOT
 
 
@@ -169,3 +171,20 @@ def test_a_programs_own_flag_does_not_pass_for_the_files_key(write):
     with pytest.warns(UserWarning, match="--width is the program's own flag"):
         parser.parse_args(words)
     assert Recipe.from_args(parser.parse_args([*words, "width=1024"])).optimizer.lr == 0.25
+
+
+@pytest.mark.parametrize("key", ["stages.0.width", "stages[0].width", "lambda", "None", "base-width", "größe", "a.in"])
+def test_what_a_plain_reference_reads_arithmetic_reads(key):
+    keys = {"stages": [{"width": 3}], "lambda": 3, "None": 3, "base-width": 3, "größe": 3, "a": {"in": 3}, "one": 1}
+    assert [lr_of(text, **keys) for text in (key, f"{key} * 2", f"{key}-one", f"max(1e0, {key})")] == [3, 6, 2, 3]
+
+
+def test_a_relative_key_in_arithmetic():
+    assert Recipe.load({"optimizer": {"sgd": {"lr": "${.momentum / 2}", "momentum": 0.5}}}).optimizer.lr == 0.25
+
+
+def test_each_key_is_computed_once(monkeypatch):
+    keys = {"x0": 1} | {f"x{n}": f"${{x{n - 1} + x{n - 1}}}" for n in range(1, 31)}
+    compute = mock.Mock(wraps=interpolation.compute)
+    monkeypatch.setattr(interpolation, "compute", compute)
+    assert (lr_of("x30", **keys), compute.call_count) == (2**30, 30)

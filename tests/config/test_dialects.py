@@ -77,7 +77,7 @@ def deepspeed(**params):
         (deepspeed(), "", {"adamw": {"weight_decay": 0}}),
         (deepspeed(adam_w_mode=False, lr="auto"), "--lr 0.5", {"adam": {"lr": 0.5}}),
         ({"_target_": "torch.optim.SGD", "lr": "${elsewhere}"}, "--lr 0.5", {"sgd": {"lr": 0.5}}),
-        ({"initial_lr": 1}, "", {"sgd": {"lr": 1, "momentum": 0.9, "weight_decay": 1e-4}}),
+        ({"initial_lr": 1, "optimizer": "SGD"}, "", {"sgd": {"lr": 1, "momentum": 0.9, "weight_decay": 1e-4}}),
         ({"steps_per_print": 1, "gradient_clipping": 0}, "--optimizer sgd", "sgd"),
     ],
 )
@@ -190,6 +190,6 @@ def test_composers_agc_is_adaptive_clipping():
 def test_super_gradients_files_exempt_what_its_version_3_does():
     layers = [nn.BatchNorm1d(2), nn.GroupNorm(1, 2), nn.LayerNorm(2), nn.InstanceNorm1d(2, affine=True), nn.RMSNorm(2)]
     model = nn.Sequential(*layers, nn.MultiheadAttention(2, 1))
-    plan = Recipe.load({"initial_lr": 1, "zero_weight_decay_on_bias_and_bn": True}).plan(model)
+    plan = Recipe.load({"initial_lr": 1, "optimizer": "SGD", "zero_weight_decay_on_bias_and_bn": True}).plan(model)
     decayed = [name for name in plan if plan[name].weight_decay]
     assert decayed == ["4.weight", "5.in_proj_weight", "5.in_proj_bias", "5.out_proj.weight"]

@@ -136,7 +136,7 @@ for path in sys.argv[1:]:
 def test_every_format_is_refused_within_a_cap_on_memory_and_time(write):
     pytest.importorskip("hydra")
     laughs = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
-    sums = "a0: 1\n" + "".join(f"a{n}: ${{a{n - 1} + a{n - 1}}}\n" for n in range(1, 40))
+    texts = "a0: x\n" + "".join(f"a{n}: ${{a{n - 1}}}${{a{n - 1}}}\n" for n in range(1, 40))
     for n in range(26):
         write(f"defaults: [h{n - 1}@a, h{n - 1}@b]" if n else "x: 1", f"h{n}.yaml")
     files = {
@@ -148,7 +148,7 @@ def test_every_format_is_refused_within_a_cap_on_memory_and_time(write):
         "nested.json": '{"a":' * 200_000,
         "nested.yaml": "a: " + "[" * 500_000,
         "aliases.yaml": laughs + "optimizer: {sgd: {lr: *a39}}",
-        "sums.yaml": sums + "optimizer:\n  sgd:\n    lr: ${a39}",
+        "texts.yaml": texts + "optimizer:\n  sgd:\n    lr: ${a39}",
         "flat.yaml": "? optimizer" + ".a" * 200_000 + "\n: 1",
         "hydra.yaml": "defaults: [h25]",
     }

@@ -82,11 +82,14 @@ LOADED = {
     "torchtitan": (titans(3e-4), ""),
     "torchforge": (titans(1e-5), ""),
     "automodel": (Recipe(adamw(6e-4, 0, 0.9, 0.999), clip=1), "step_scheduler lr_scheduler"),
-    "neox": (Recipe(adamw(6e-4, 0, 0.9, 0.95), clip=1), "min_lr weight_decay lr_decay_iters lr_decay_style warmup"),
+    "neox": (
+        Recipe(adamw(6e-4, 0, 0.9, 0.95), clip=1),
+        "min_lr weight_decay train_iters lr_decay_iters lr_decay_style warmup",
+    ),
     "litgpt": (Recipe(adamw(4e-4, 0.1, 0.9, 0.95)), "train.lr_warmup_steps train.max_norm train.min_lr"),
     "hydra_dp": (
         Recipe(adamw(1e-4, 1e-6, 0.95, 0.999)),
-        "ema training.lr_scheduler training.lr_warmup_steps training.use_ema",
+        "ema training.lr_scheduler training.lr_warmup_steps training.num_epochs training.use_ema",
     ),
     "rtdetr": (Recipe(adamw(1e-4, 1e-4, 0.9, 0.999)), "optimizer.params use_ema ema clip_max_norm lr_scheduler"),
 }

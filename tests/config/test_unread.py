@@ -8,6 +8,7 @@ from optim_hparams import ConfigError, Recipe
 from tests.config.listing import load_and_list
 
 ADAMW = {"optimizer": {"adamw": {"lr": 1e-3}}}
+TRAINERS = {"model_name_or_path": "a", "learning_rate": 1e-4, "adam_beta1": 0.9, "num_train_epochs": 1}
 TORCHS = {"class_path": "torch.optim.AdamW"}
 CLIPPING = {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1}}
 
@@ -36,10 +37,15 @@ CLIPPING = {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold":
         ({**ADAMW, "train": {"weight_decay": 0}}, "train.weight_decay"),
         ({"optimizers": {"sgd": {}}, "algorithms": [{"blurpool": {}}, {"ema": {"half_life": 1}}]}, "algorithms.ema"),
         ({"optimizers": {"sgd": {}}, "algorithms": {"ema": {"half_life": 1}}}, "algorithms.ema"),
-        ({"initial_lr": 1, "ema": True, "ema_params": {"decay": 0.9}}, "ema ema_params"),
-        ({"initial_lr": 1, "ema": False, "ema_params": {"decay": 0.9}}, ""),
+        ({"initial_lr": 1, "optimizer": "SGD", "ema": True, "ema_params": {"decay": 0.9}}, "ema ema_params"),
+        ({"initial_lr": 1, "optimizer": "SGD", "ema": False, "ema_params": {"decay": 0.9}}, ""),
         ({**ADAMW, "clip_model": "b32", "layer_norm_eps": 1e-5, "noise_scheduler": "ddpm", "bn": {"momentum": 1}}, ""),
         ({**ADAMW, "warmup_steps": 0, "max_grad_norm": None, "model": {"clip": "ViT-B"}}, ""),
+        ({**TRAINERS, "freeze_vision_tower": True, "frozen": ["a"], "use_lora": 1}, "freeze_vision_tower frozen"),
+        ({**TRAINERS, "use_8bit_adam": True, "max_train_steps": 400}, "use_8bit_adam max_train_steps"),
+        ({**ADAMW, "adam8bit": True, "optim_bits": 8, "trainable_layers": 2}, "adam8bit optim_bits trainable_layers"),
+        ({**ADAMW, "epochs": 3, "trainer": {"max_epochs": 3, "save_steps": 9}}, "epochs trainer.max_epochs"),
+        ({**ADAMW, "load_in_8bit": True, "num_inference_steps": 9, "freeze_encoder": False}, ""),
         ({"optimizer": {"adamw": {"lr": "${base_lr}"}}, "base_lr": 0.1}, ""),
     ],
 )

@@ -9,8 +9,9 @@ import pytest
 import yahp
 import yaml
 
-from optim_hparams import ClipHparams, OptimizerHparams, registry, scheduler_registry
+from optim_hparams import ClipHparams, ConfigError, OptimizerHparams, Recipe, registry, scheduler_registry
 from optim_hparams.hparams import SchedulerHparams
+from optim_hparams.integrations.yahp import RecipeMixin
 from tests.helpers import random_params
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -65,3 +66,71 @@ def test_yahps_template_of_each_class_loads(key, schedule):
 
 def test_the_trainers_template_offers_every_optimizer():
     assert set(yaml.safe_load(Trainer.dumps())["optimizer"]) == set(registry)
+
+
+@dataclass
+class WholeRecipe(RecipeMixin, yahp.Hparams):
+    recipe: Recipe = yahp.required("The recipe.")
+    momentum: float = yahp.optional("The trainer's own, which shares a field's name.", default=0.5)
+
+    def __post_init__(self):
+        self.lr_seen = self.recipe.optimizer.lr
+
+
+@dataclass
+class TwoRecipes(RecipeMixin, yahp.Hparams):
+    generator: "Recipe" = yahp.required("One recipe.")
+    critic: Recipe = yahp.optional("Another.", default_factory=lambda: Recipe("sgd"))
+
+
+def test_a_field_holds_a_whole_recipe_with_its_shorthands_and_flags():
+    text = "recipe: {optimizer: adamw, clip: 1.0, scheduler: cosine_decay}"
+    flags = ["--lr", "3e-4", "--momentum", "0.7", "--scheduler.t_warmup", "5%", "--recipe.betas", "0.8", "0.9"]
+    trainer = WholeRecipe.create(f=io.StringIO(text), cli_args=flags)
+    expected = Recipe(
+        {"adamw": {"lr": 3e-4, "betas": [0.8, 0.9]}}, clip=1, scheduler={"cosine_decay": {"t_warmup": "5%"}}
+    )
+    assert (trainer.recipe, trainer.momentum, trainer.lr_seen) == (expected, 0.7, 3e-4)
+    trainer.validate()
+    assert WholeRecipe.create(f=io.StringIO(trainer.to_yaml()), cli_args=False) == trainer == WholeRecipe(expected, 0.7)
+    assert WholeRecipe.create(data=template_of(WholeRecipe), cli_args=False).recipe == Recipe("adamw")
+
+
+def test_the_field_may_name_a_file_in_any_dialect(write):
+    write("optimizer: {name: lion, lr: 0.5}", "configs/foundry.yaml")
+    trainer_file, other = write("recipe: foundry.yaml", "configs/trainer.yaml"), write("optimizer: sgd")
+    assert WholeRecipe.create(cli_args=["-f", str(trainer_file)]).recipe.optimizer == registry["lion"](lr=0.5)
+    replaced = WholeRecipe.create(f=trainer_file, cli_args=["--recipe", str(other), "--recipe.momentum=0.9"])
+    assert (replaced.recipe.optimizer, replaced.momentum) == (registry["sgd"](momentum=0.9), 0.5)
+    assert WholeRecipe.create(cli_args=["--optimizer", "lion"]).recipe == Recipe("lion")
+    with pytest.raises(ValueError, match="required fields"):
+        WholeRecipe.create(cli_args=False)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "message"),
+    [
+        ({"optimizer": "adamw", "cilp": 1}, [], "recipe.cilp: unknown key 'cilp'; did you mean 'clip'"),
+        ({"optimizer": "adamw", "epochs": 1}, [], "recipe.epochs: unknown key"),
+        ({"optimizer": {"adamw": {"lrr": 1}}}, [], "recipe.optimizer.adamw.lrr: unknown key"),
+        ({"optimizer": "adamw"}, ["--recipe.lrr", "1"], "did you mean 'lr'"),
+    ],
+)
+def test_a_misspelt_key_of_the_recipe_is_an_error(recipe, flags, message):
+    with pytest.raises(ConfigError, match=message):
+        WholeRecipe.create(data={"recipe": recipe}, cli_args=flags)
+
+
+def test_each_of_several_recipes_takes_the_flags_with_its_name():
+    data = {"generator": {"optimizer": {"adam": {"lr": "${scale / 10}"}}, "scale": 2}}
+    trainer = TwoRecipes.create(data=data, cli_args=["--critic.lr", "0.5", "--generator.clip=2"])
+    assert trainer == TwoRecipes(Recipe({"adam": {"lr": 0.2}}, clip=2), Recipe({"sgd": {"lr": 0.5}}))
+    with pytest.raises(ConfigError, match=r"write --lr as --generator\.lr"):
+        TwoRecipes.create(data=data, cli_args=["--lr", "0.5"])
+
+
+def test_help_has_the_recipes_flags_and_the_trainers(capsys):
+    with pytest.raises(SystemExit):
+        WholeRecipe.create(data={"recipe": {"optimizer": "lion"}}, cli_args=["--help"])
+    text = capsys.readouterr().out
+    assert "--beta2" in text and "The trainer's own" in text

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._errors import ConfigError, choose, fold, under
 from ..catalog import Catalog
+from ..merge import holds_settings
 from ..node import Node
 from ..unread import unread_keys
 from . import class_path, composer, deepspeed, llm_foundry, native, super_gradients, timm, torchtitan, transformers
@@ -105,12 +106,10 @@ def _may_hold(path: str, node: Node) -> bool:
     return bool(node.entries) or fold(path.rpartition(".")[2]) == "optimizer"
 
 
-def missing_optimizer(view: View, sections: list[str]) -> ConfigError:
-    """`sections` are those that would load."""
+def missing_optimizer(view: View, sections: str) -> ConfigError:
+    """`sections` names those that would load."""
     if sections:
-        return view.node.error(
-            f"there is no `optimizer` at the top: pick a block with --section {' or '.join(sections)}"
-        )
+        return view.node.error(f"there is no `optimizer` at the top: pick a block with --section {sections}")
     if settings := unread_keys(view.node, view.read_paths):
         return view.node.error(
             f"the file sets {', '.join(settings[:8])}, but in no form that is recognised here. Write them in a recipe "
@@ -127,9 +126,24 @@ def check_names_optimizer(sections: Node, catalog: Catalog) -> None:
         return
     if "params" in keys:
         raise block.error("DeepSpeed's block names its optimizer under `type`, and this has none", "optimizer")
-    if len(keys) > 1 or unread_keys(block, ()) == keys != []:
+    if holds_settings(block, "optimizer", catalog):
+        names = (catalog.key("optimizer", child.value) for child in block.children.values() if not child.entries)
+        name = next(filter(None, names), "adamw")
         raise block.error(
             f"the block holds {', '.join(keys[:6])}, and names no optimizer in a form that is recognised here. "
-            "Write it as `optimizer: {adamw: {lr: ...}}`; `optim-hparams template adamw` lists the fields",
+            f"Pass --optimizer {name}, or write it as `optimizer: {{{name}: {{lr: ...}}}}`; "
+            f"`optim-hparams template {name}` lists the fields",
             "optimizer",
         )
+
+
+def check_names_schedules(sections: Node, catalog: Catalog) -> None:
+    """Likewise for another tool's schedule, such as a list of classes."""
+    section = sections.children.get("scheduler", Node(None))
+    for block in section.value if isinstance(section.value, list) else [section]:
+        if not block.problem and holds_settings(block, "scheduler", catalog):
+            raise block.error(
+                f"the block holds {', '.join(list(block.children)[:6])}, and names no schedule in a form that is "
+                "recognised here. Pass --scheduler cosine_decay or another of ours, or name `scheduler` in `ignore`",
+                "scheduler",
+            )

@@ -40,7 +40,7 @@ def _mmengine_optimizer(view: View) -> Node:
     named_at = take(block, "type") or view.node
     name = named_at.read(str, "optimizer", "type")
     key = view.catalog.key("optimizer", name)
-    fields = set(map(fold, view.catalog.defaults(key) if key else block))
+    fields = set(map(fold, view.catalog.fields("optimizer", key) if key else block))
     view.not_carried.extend(f"optimizer.{other}" for other in block if fold(other) not in fields)
     return view.optimizer(name, named_at, {field: node for field, node in block.items() if fold(field) in fields})
 

@@ -39,8 +39,9 @@ def _refuse_stray_fields(view: View, optimizer: Node) -> None:
     else:
         return
     if isinstance(name, str) and view.catalog.key("optimizer", name):
-        for field in view.catalog.positional_fields(name):
-            if (stray := view.node.find(field)) is not None:
+        fields = view.catalog.fields("optimizer", name)
+        for field in fields:
+            if not fields[field].is_keyword_only and (stray := view.node.find(field)) is not None:
                 problem = f"this belongs under the optimizer's name: `optimizer: {{{name}: {{{field}: ...}}}}`"
                 raise stray.error(problem, field)
-        view.note_if_set(*view.catalog.defaults(name))
+        view.note_if_set(*fields)

@@ -40,7 +40,8 @@ def read(outer: View) -> dict[str, Any]:
     view.node.check(*view.path)
     view.note_if_set(*_LEFT_BEHIND)
     outer.note_if_set("pre_launch_callbacks_list")
-    name = view.read(str, "optimizer", default="sgd")
+    named_at = view.optimizer_name_or("SGD", "optimizer")
+    name = named_at.read(str, *view.path, "optimizer")
     key = view.catalog.key("optimizer", name)
     settings = view.settings("optimizer_params")
     if key == "rmsprop_tf" and view.read(bool, "optimizer_params", "decoupled_decay"):
@@ -60,7 +61,7 @@ def read(outer: View) -> dict[str, Any]:
     settings["lr"], rules = _learning_rates(outer.get("lr") or view.get("initial_lr"), view.node)
     groups = {"no_decay": ["super_gradients"] if is_split else [], "rules": rules}
     return {
-        "optimizer": view.optimizer(name, view.get("optimizer") or view.node, with_defaults(settings, defaults)),
+        "optimizer": view.optimizer(name, named_at, with_defaults(settings, defaults)),
         "param_groups": groups if is_split or rules else None,
         "clip": norm_clip(view.get("clip_grad_norm")),
     }

@@ -66,7 +66,7 @@ def read(view: View) -> dict[str, Any]:
 
 
 def _optimizer(view: View, lr: Node) -> Node:
-    named_at = view.get("opt") or view.node.holding("sgd")
+    named_at = view.optimizer_name_or("SGD", "opt")
     given = named_at.read(str, "opt").lower()
     name, own = _OPTIMIZERS.get(given, (given, {}))
     settings = {"lr": lr, "weight_decay": view.get_or(2e-5, "weight_decay"), **own}
@@ -76,7 +76,7 @@ def _optimizer(view: View, lr: Node) -> Node:
         problem = f"timm's {given} is not among those that are read here: {', '.join(_OPTIMIZERS)}"
         return refusal(named_at, f"{problem}. Pass --optimizer NAME for one of ours", {given: settings})
     offered = {"momentum": view.get("momentum") or 0.9, "eps": view.get("opt_eps"), "betas": view.get("opt_betas")}
-    fields = view.catalog.defaults(name)
+    fields = view.catalog.fields("optimizer", name)
     settings |= {field: value for field, value in offered.items() if field in fields and value is not None}
     return named_at.holding({name: settings})
 

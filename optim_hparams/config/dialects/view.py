@@ -22,6 +22,7 @@ class View:
     resolver: Resolver
     catalog: Catalog
     lr_override: float | None = None
+    has_optimizer_override: bool = False
     # These are shared by all views of a file.
     filled_in: dict[str, Any] = field(default_factory=dict)  # absent keys that have got a tool's default
     not_carried: list[str] = field(default_factory=list)
@@ -77,6 +78,12 @@ class View:
         """With the tool's own default, which would be wrong for a file that only looks like that tool's."""
         if (node := self.get(*path)) is None:
             self.filled_in[".".join(path)] = default
+        return node or self.node.holding(default)
+
+    def optimizer_name_or(self, default: str, key: str) -> Node:
+        """For a tool whose default optimizer nobody would guess."""
+        if (node := self.get(key)) is None and not self.has_optimizer_override:
+            self.not_carried.append(f"{key} is absent, so the tool's default, {default}, was filled in")
         return node or self.node.holding(default)
 
     def unread_at_the_top(self) -> list[str]:

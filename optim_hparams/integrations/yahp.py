@@ -1,0 +1,157 @@
+"""A whole recipe in one field of a yahp trainer's settings."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import dataclasses
+import inspect
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import yahp
+import yaml
+from yahp.inheritance import load_yaml_with_inheritance
+
+from .._errors import ConfigError, fold, under, unknown
+from ..config import arguments
+from ..config.flags import is_flag
+from ..config.node import SEARCH, SECTIONS
+from ..config.reading import leading_keys
+from ..hparams.lookup import Lookup
+from ..recipe import Recipe, as_recipe
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+__all__ = ["RecipeMixin"]
+
+_YAHPS_FLAGS = ("-f", "--file", "-d", "--dump", "-s", "--save_template")
+
+
+class _Loaded(dict[str, Recipe]):
+    """Carries a recipe through yahp, which passes on only plain data."""
+
+
+class RecipeMixin(yahp.Hparams):
+    """Put it before `yahp.Hparams` among your class's bases. A field may then have the type `Recipe`.
+
+    Example:
+        >>> @dataclass
+        ... class TrainerHparams(RecipeMixin, yahp.Hparams):
+        ...     recipe: Recipe = yahp.required("The optimizer, its groups, clipping and schedule.")
+        >>> TrainerHparams.create(data={"recipe": {"optimizer": "adamw", "clip": 1.0}}, cli_args=["--lr", "3e-4"])
+    """
+
+    _recipe_fields: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """yahp takes no type that it does not know, so it is shown a dict."""
+        super().__init_subclass__(**options)
+        hints = inspect.get_annotations(cls)
+        names = [name for name, hint in hints.items() if hint is Recipe or str(hint).rpartition(".")[2] == "Recipe"]
+        cls.__annotations__ = hints | dict.fromkeys(names, dict[str, Any])
+        cls._recipe_fields = tuple(dict.fromkeys([*cls._recipe_fields, *names]))
+        for field in (vars(cls).get(name) for name in names):
+            if isinstance(field, dataclasses.Field) and field.default is field.default_factory:  # it is required
+                field.metadata = {**field.metadata, "template_default": {"optimizer": "adamw"}}  # type: ignore[assignment]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._recipe_fields:
+            value = value["recipe"] if isinstance(value, _Loaded) else as_recipe(value)
+        super().__setattr__(name, value)
+
+    @classmethod
+    def create(cls, f: Any = None, data: dict[str, Any] | None = None, cli_args: list[str] | bool = True) -> Self:
+        """As yahp's. Each recipe is read by `Recipe.load`, with the flags that are meant for it."""
+        words = sys.argv[1:] if cli_args is True else list(cli_args or ())
+        file_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        file_parser.add_argument("-f", "--file")
+        named, words = file_parser.parse_known_args(words)
+        if sum(source is not None for source in (named.file, f, data)) > 1:
+            raise ConfigError("the settings come from one of `f`, `data` and the flag -f, and several were given")
+        file = named.file or f
+        is_path = isinstance(file, str | os.PathLike)
+        if file is not None:
+            data = load_yaml_with_inheritance(os.fspath(file)) if is_path else yaml.safe_load(file)
+        data = dict(data or {})
+        for name in cls._recipe_fields:
+            source = cls._source_of(name, data, Path(file).parent if is_path else Path())
+            recipe, words = cls._load_recipe(name, source, words)
+            data |= {} if recipe is None else {name: _Loaded(recipe=recipe)}
+        return super().create(data=data, cli_args=words)
+
+    @classmethod
+    def _source_of(cls, name: str, data: Mapping[str, Any], folder: Path) -> Any:
+        """What the trainer's file has for a recipe, or else the field's default."""
+        source, field = data.get(name), cls.__dataclass_fields__[name]
+        if isinstance(source, str):
+            return folder / os.path.expanduser(source)
+        if source is None and field.default_factory is not dataclasses.MISSING:
+            return field.default_factory()
+        return field.default if source is None and field.default is not dataclasses.MISSING else source
+
+    @classmethod
+    def _load_recipe(cls, name: str, source: Any, words: list[str]) -> tuple[Recipe | None, list[str]]:
+        """The recipe, if anything gives one, and the words that are left for yahp."""
+        is_alone, prefix = len(cls._recipe_fields) == 1, f"{name}."
+        files, overrides, words = _take_flags_of(name, words)
+        source = files or (source.to_dict() if isinstance(source, Recipe) else source) or {}
+        flags = arguments.flags_for(source, [*overrides, *words], Lookup())
+        if arguments.wants_help(words):
+            parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
+            parser.add_argument_group(name, f"--{name} FILE replaces it. {arguments.OVERRIDES_HELP}")
+            arguments.describe(flags, parser, "" if is_alone else prefix)
+            parser.print_help()
+        declared = dict.fromkeys([*_YAHPS_FLAGS, *(f"--{field}" for field in cls.__dataclass_fields__)], True)
+        bare, rest = arguments.take_overrides(words, flags, declared)
+        if bare and not is_alone:
+            raise ConfigError(f"there are several recipes, so write {bare[0]} as --{prefix}{bare[0].lstrip('-')}")
+        if not (source or bare or overrides):
+            return None, rest
+        with under(name):
+            _refuse_other_keys(source)
+            return Recipe.load(source, [*bare, *overrides]), rest
+
+    def _with_dicts(self) -> Any:
+        """A copy that holds what yahp has been told to expect."""
+        twin = copy.copy(self)
+        vars(twin).update({name: getattr(self, name).to_dict() for name in self._recipe_fields})
+        return super(RecipeMixin, twin)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._with_dicts().to_dict()
+
+    def validate(self) -> None:
+        self._with_dicts().validate()
+
+
+def _take_flags_of(name: str, words: list[str]) -> tuple[list[str], list[str], list[str]]:
+    """The files of `--NAME FILE`, the overrides of `--NAME.key value` without their `NAME.`, and the other words."""
+    files: list[str] = []
+    overrides: list[str] = []
+    rest: list[str] = []
+    receiver = rest
+    for word in words:
+        flag, _, value = word.partition("=")
+        if flag == f"--{name}":
+            receiver, word = files, value
+        elif flag.startswith(f"--{name}."):
+            receiver, word = overrides, "--" + word.removeprefix(f"--{name}.")
+        elif is_flag(word):
+            receiver = rest
+        receiver += [word] if word or receiver is not files else []
+    return files, overrides, rest
+
+
+def _refuse_other_keys(source: Any) -> None:
+    """A file may hold a trainer's other keys, but the field holds only the recipe."""
+    if isinstance(source, Mapping):
+        known = (*SECTIONS, SEARCH, "inherits")
+        allowed = {*map(fold, known), *leading_keys(source, Lookup())}
+        for key in source:
+            if fold(key) not in allowed:
+                raise ConfigError(unknown("key", key, known), [key])
