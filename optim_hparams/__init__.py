@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import optim
-    from ._errors import ConfigError
+    from ._errors import CheckpointError, ConfigError
     from .checkpoint.folder import load_checkpoint, save_checkpoint
     from .compat.decayable import can_use_foreach, can_use_fused, separate_decayable_params
+    from .groups import Memory, ParamPlan, Plan
     from .hparams import (
         AdafactorHFHparams,
         AdafactorHparams,
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
         DecoupledAdamWHparams,
         DecoupledLionWHparams,
         DecoupledSGDWHparams,
+        KernelHparams,
         LambHparams,
         LARSHparams,
         LionHparams,
         MuonHparams,
         OptimizerHparams,
+        ParamGroupsHparams,
         ProdigyHparams,
         RAdamHparams,
         RMSpropHparams,
@@ -37,7 +40,9 @@ if TYPE_CHECKING:
     )
     from .optim import Clip
     from .recipe import Recipe
+    from .schedules import Scheduler
     from .tuning.api import tune
+    from .tuning.result import SearchResult, SearchRun, Standing
 
     registry = optimizer_registry
 
@@ -50,24 +55,34 @@ __all__ = [
     "AdamHparams",
     "AdamWHparams",
     "AdamWScheduleFreeHparams",
+    "CheckpointError",
     "Clip",
     "ClipHparams",
     "ConfigError",
     "DecoupledAdamWHparams",
     "DecoupledLionWHparams",
     "DecoupledSGDWHparams",
+    "KernelHparams",
     "LARSHparams",
     "LambHparams",
     "LionHparams",
+    "Memory",
     "MuonHparams",
     "OptimizerHparams",
+    "ParamGroupsHparams",
+    "ParamPlan",
+    "Plan",
     "ProdigyHparams",
     "RAdamHparams",
     "RMSpropHparams",
     "RMSpropTFHparams",
     "Recipe",
     "SGDHparams",
+    "Scheduler",
     "SchedulerHparams",
+    "SearchResult",
+    "SearchRun",
+    "Standing",
     "can_use_foreach",
     "can_use_fused",
     "load_checkpoint",
@@ -83,13 +98,16 @@ __all__ = [
 ]
 
 # Names load on first use, so a program that wants only the optimizers does not pay for yahp and YAML.
-_HOMES = {
-    "Clip": ".optim",
-    "ConfigError": "._errors",
-    "Recipe": ".recipe",
-    "tune": ".tuning.api",
-    **dict.fromkeys(("load_checkpoint", "save_checkpoint"), ".checkpoint.folder"),
-    **dict.fromkeys(("can_use_foreach", "can_use_fused", "separate_decayable_params"), ".compat.decayable"),
+_MODULES = {  # the other names are in `hparams`
+    "._errors": ("CheckpointError", "ConfigError"),
+    ".checkpoint.folder": ("load_checkpoint", "save_checkpoint"),
+    ".compat.decayable": ("can_use_foreach", "can_use_fused", "separate_decayable_params"),
+    ".groups": ("Memory", "ParamPlan", "Plan"),
+    ".optim": ("Clip",),
+    ".recipe": ("Recipe",),
+    ".schedules": ("Scheduler",),
+    ".tuning.api": ("tune",),
+    ".tuning.result": ("SearchResult", "SearchRun", "Standing"),
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
@@ -99,8 +117,8 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
             return importlib.import_module(f".{name}", __name__)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = importlib.import_module(_HOMES.get(name, ".hparams"), __name__)
-        return getattr(home, "optimizer_registry" if name == "registry" else name)
+        module = next((module for module, names in _MODULES.items() if name in names), ".hparams")
+        return getattr(importlib.import_module(module, __name__), "optimizer_registry" if name == "registry" else name)
 
 
 def __dir__() -> list[str]:

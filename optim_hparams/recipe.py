@@ -61,6 +61,10 @@ class Recipe:
         scheduler: The schedules, whose factors multiply.
         max_duration: The run's length, as a time such as `10000ba`.
         kernel: How the step is carried out.
+
+    Example:
+        >>> recipe = Recipe.load({"optimizer": "adamw", "clip": 1.0, "scheduler": "cosine_decay"}, ["--lr", "3e-4"])
+        >>> optimizer, scheduler = recipe.build(model, total_steps=1000)
     """
 
     optimizer: OptimizerHparams
@@ -178,7 +182,14 @@ class Recipe:
         return dict(flat.flattened(sections))
 
     def to_yaml(self) -> str:
+        """`to_dict` as YAML, which is also how a recipe prints."""
         return yaml_io.dump(self.to_dict())
+
+    def __str__(self) -> str:
+        try:
+            return self.to_yaml()
+        except ConfigError:  # it holds a dataclass that is not registered, and so has no name in a file
+            return f"# {self!r}\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write YAML, or JSON or TOML to a file with that suffix. The file is replaced whole or not at all."""

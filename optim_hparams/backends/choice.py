@@ -18,7 +18,6 @@ from .devices import abilities_of
 from .selfcheck import Checked
 from .torch_ops import TorchBackend
 
-BACKENDS = ("auto", "torch", "cpu", "triton")
 TORCH = TorchBackend()
 
 _KERNEL_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton"}

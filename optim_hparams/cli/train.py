@@ -48,8 +48,8 @@ def run(args: argparse.Namespace) -> None:
         if args.resume and args.output:
             raise ConfigError("a resumed run stays in its own folder: pass --resume DIR or --output, not both")
         args.recipe_file = args.recipe_file or str(folder / files.RECIPE)
-    reading, recorded = read_recipe(args), folder and files.read_record(folder / files.RECIPE)
-    recipe, settings = Recipe._from_reading(reading), Settings.read(reading.whole, args, recorded and recorded[1])
+    reading, recorded = read_recipe(args), files.read_record(folder / files.RECIPE) if folder else (None, None)
+    recipe, settings = Recipe._from_reading(reading), Settings.read(reading.whole, args, recorded[1])
 
     with joined(args.device) as world:
         trainer = Trainer(recipe, settings, world)

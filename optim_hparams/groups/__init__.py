@@ -1,5 +1,5 @@
 """From a model to a plan: which parameter gets which lr and decay, and why."""
 
-from .plan import ParamPlan, Plan
+from .plan import Memory, ParamPlan, Plan
 
-__all__ = ["ParamPlan", "Plan"]
+__all__ = ["Memory", "ParamPlan", "Plan"]

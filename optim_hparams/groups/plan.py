@@ -43,6 +43,9 @@ class Memory(_Bytes):
         text = "memory: " + ", ".join(f"{name} {in_units(size)}" for name, size in self._asdict().items())
         return f"{text} on the device; state {in_units(self.host_state)} on the host" if self.host_state else text
 
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, host_state={self.host_state})"
+
 
 class ParamPlan:
     """What one parameter gets.

@@ -1,4 +1,4 @@
-"""The yahp dataclasses and their registries. Only this package imports yahp."""
+"""The yahp dataclasses and their registries. Outside this package, only `integrations.yahp` imports yahp."""
 
 from .clip import ClipHparams
 from .groups import LayerDecayHparams, ParamGroupsHparams

@@ -66,7 +66,7 @@ def assemble(
         warnings.warn(f"{unfused} is not fused, so its parameters do not get the kernel's {ignored}", stacklevel=3)
     if len(groups_of) == 1:
         ((spec, groups),) = groups_of.items()
-        limit = {} if kernel.max_skips is None else {"max_skips": kernel.max_skips}
+        limit: dict[str, Any] = {} if kernel.max_skips is None else {"max_skips": kernel.max_skips}
         return optimizers[spec].initialize_object(groups, clip=clip, nonfinite=kernel.nonfinite, **options, **limit)
     members = [
         optimizers[spec]._construct(groups, options if optimizers[spec]._is_fused() else {})

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._errors import ConfigError, unknown
 from .._numbers import number, plain
@@ -22,7 +23,7 @@ from ..groups.spec import OptimizerSpec
 from ..optim import FusedOptimizer, recording
 from ..optim.clip import as_clip
 from ..optim.combined import Combined, needs_closure
-from ..optim.options import defaults_of, read_option
+from ..optim.options import KernelOptions, defaults_of, read_option
 from ..params.naming import split_named
 from ..params.widening import to_widen
 from .base import CheckedHparams, default_of
@@ -48,12 +49,15 @@ class OptimizerHparams(CheckedHparams):
         super().__post_init__()
         self._check(self._values())
 
-    def initialize_object(self, param_group: ParamsT, **options: Any) -> Optimizer:
+    def initialize_object(self, param_group: ParamsT, **options: Unpack[KernelOptions]) -> Optimizer:
         """Build the optimizer.
 
         Args:
             param_group: Tensors, named tensors or group dicts. The dicts are not changed.
-            options: `clip`, `nonfinite`, `backend`, `rounding`, `state_dtype`, `offload` and `max_skips`.
+            **options: `clip`, `nonfinite`, `max_skips`, `backend`, `rounding`, `state_dtype` and `offload`.
+
+        Example:
+            >>> optimizer = registry["adamw"](lr=3e-4).initialize_object(model.named_parameters(), clip=1.0)
         """
         if odd := options.keys() - _OF_THE_OPTIMIZER.keys():
             raise TypeError(unknown("option", odd.pop(), _OF_THE_OPTIMIZER))
@@ -175,6 +179,10 @@ class FusedHparams(OptimizerHparams):
     cautious_decay: bool = option("cautious_decay")
     ema_decay: Optional[float] = option("ema_decay")  # noqa: UP045
     ema_warmup: bool = option("ema_warmup")
+
+    if TYPE_CHECKING:
+
+        def initialize_object(self, param_group: ParamsT, **options: Unpack[KernelOptions]) -> FusedOptimizer: ...
 
 
 def only_for_fused(options: Mapping[str, Any]) -> list[str]:

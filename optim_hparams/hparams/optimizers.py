@@ -4,26 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Optional
 
-from ..optim import (
-    LARS,
-    SGD,
-    Adafactor,
-    AdafactorHF,
-    Adam,
-    AdamW,
-    AdamWScheduleFree,
-    AdEMAMix,
-    DecoupledAdamW,
-    DecoupledLionW,
-    DecoupledSGDW,
-    Lamb,
-    Lion,
-    Muon,
-    Prodigy,
-    RAdam,
-    RMSprop,
-    RMSpropTF,
-)
+from .. import optim
 from .base import described
 from .optimizer import FusedHparams, OptimizerHparams
 from .signature import auto, help_for
@@ -41,266 +22,266 @@ else:
 class AdamHparams(FusedHparams):
     """Settings of `optim_hparams.optim.Adam`."""
 
-    optimizer_cls = Adam
+    optimizer_cls = optim.Adam
 
-    lr: float = auto(Adam, "lr")
-    betas: Floats = auto(Adam, "betas")
-    eps: float = auto(Adam, "eps")
-    weight_decay: float = auto(Adam, "weight_decay")
-    amsgrad: bool = auto(Adam, "amsgrad")
+    lr: float = auto(optim.Adam, "lr")
+    betas: Floats = auto(optim.Adam, "betas")
+    eps: float = auto(optim.Adam, "eps")
+    weight_decay: float = auto(optim.Adam, "weight_decay")
+    amsgrad: bool = auto(optim.Adam, "amsgrad")
 
 
 @dataclass
 class AdamWHparams(FusedHparams):
     """Settings of `optim_hparams.optim.AdamW`."""
 
-    optimizer_cls = AdamW
+    optimizer_cls = optim.AdamW
 
-    lr: float = auto(AdamW, "lr")
-    betas: Floats = auto(AdamW, "betas")
-    eps: float = auto(AdamW, "eps")
-    weight_decay: float = auto(AdamW, "weight_decay")
-    amsgrad: bool = auto(AdamW, "amsgrad")
+    lr: float = auto(optim.AdamW, "lr")
+    betas: Floats = auto(optim.AdamW, "betas")
+    eps: float = auto(optim.AdamW, "eps")
+    weight_decay: float = auto(optim.AdamW, "weight_decay")
+    amsgrad: bool = auto(optim.AdamW, "amsgrad")
 
 
 @dataclass
 class DecoupledAdamWHparams(FusedHparams):
     """Settings of `optim_hparams.optim.DecoupledAdamW`."""
 
-    optimizer_cls = DecoupledAdamW
+    optimizer_cls = optim.DecoupledAdamW
 
-    lr: float = auto(DecoupledAdamW, "lr")
-    betas: Floats = auto(DecoupledAdamW, "betas")
-    eps: float = auto(DecoupledAdamW, "eps")
-    weight_decay: float = auto(DecoupledAdamW, "weight_decay")
-    amsgrad: bool = auto(DecoupledAdamW, "amsgrad")
+    lr: float = auto(optim.DecoupledAdamW, "lr")
+    betas: Floats = auto(optim.DecoupledAdamW, "betas")
+    eps: float = auto(optim.DecoupledAdamW, "eps")
+    weight_decay: float = auto(optim.DecoupledAdamW, "weight_decay")
+    amsgrad: bool = auto(optim.DecoupledAdamW, "amsgrad")
 
 
 @dataclass
 class RAdamHparams(FusedHparams):
     """Settings of `optim_hparams.optim.RAdam`."""
 
-    optimizer_cls = RAdam
+    optimizer_cls = optim.RAdam
 
-    lr: float = auto(RAdam, "lr")
-    betas: Floats = auto(RAdam, "betas")
-    eps: float = auto(RAdam, "eps")
-    weight_decay: float = auto(RAdam, "weight_decay")
-    decoupled_weight_decay: bool = auto(RAdam, "decoupled_weight_decay")
+    lr: float = auto(optim.RAdam, "lr")
+    betas: Floats = auto(optim.RAdam, "betas")
+    eps: float = auto(optim.RAdam, "eps")
+    weight_decay: float = auto(optim.RAdam, "weight_decay")
+    decoupled_weight_decay: bool = auto(optim.RAdam, "decoupled_weight_decay")
 
 
 @dataclass
 class SGDHparams(FusedHparams):
     """Settings of `optim_hparams.optim.SGD`."""
 
-    optimizer_cls = SGD
+    optimizer_cls = optim.SGD
 
-    lr: float = auto(SGD, "lr")
-    momentum: float = auto(SGD, "momentum")
-    weight_decay: float = auto(SGD, "weight_decay")
-    dampening: float = auto(SGD, "dampening")
-    nesterov: bool = auto(SGD, "nesterov")
+    lr: float = auto(optim.SGD, "lr")
+    momentum: float = auto(optim.SGD, "momentum")
+    weight_decay: float = auto(optim.SGD, "weight_decay")
+    dampening: float = auto(optim.SGD, "dampening")
+    nesterov: bool = auto(optim.SGD, "nesterov")
 
 
 @dataclass
 class DecoupledSGDWHparams(FusedHparams):
     """Settings of `optim_hparams.optim.DecoupledSGDW`."""
 
-    optimizer_cls = DecoupledSGDW
+    optimizer_cls = optim.DecoupledSGDW
 
-    lr: float = auto(DecoupledSGDW, "lr")
-    momentum: float = auto(DecoupledSGDW, "momentum")
-    weight_decay: float = auto(DecoupledSGDW, "weight_decay")
-    dampening: float = auto(DecoupledSGDW, "dampening")
-    nesterov: bool = auto(DecoupledSGDW, "nesterov")
+    lr: float = auto(optim.DecoupledSGDW, "lr")
+    momentum: float = auto(optim.DecoupledSGDW, "momentum")
+    weight_decay: float = auto(optim.DecoupledSGDW, "weight_decay")
+    dampening: float = auto(optim.DecoupledSGDW, "dampening")
+    nesterov: bool = auto(optim.DecoupledSGDW, "nesterov")
 
 
 @dataclass
 class RMSpropHparams(FusedHparams):
     """Settings of `optim_hparams.optim.RMSprop`."""
 
-    optimizer_cls = RMSprop
+    optimizer_cls = optim.RMSprop
 
-    lr: float = auto(RMSprop, "lr")
-    alpha: float = auto(RMSprop, "alpha")
-    eps: float = auto(RMSprop, "eps")
-    momentum: float = auto(RMSprop, "momentum")
-    weight_decay: float = auto(RMSprop, "weight_decay")
-    centered: bool = auto(RMSprop, "centered")
+    lr: float = auto(optim.RMSprop, "lr")
+    alpha: float = auto(optim.RMSprop, "alpha")
+    eps: float = auto(optim.RMSprop, "eps")
+    momentum: float = auto(optim.RMSprop, "momentum")
+    weight_decay: float = auto(optim.RMSprop, "weight_decay")
+    centered: bool = auto(optim.RMSprop, "centered")
 
 
 @dataclass
 class RMSpropTFHparams(FusedHparams):
     """Settings of `optim_hparams.optim.RMSpropTF`."""
 
-    optimizer_cls = RMSpropTF
+    optimizer_cls = optim.RMSpropTF
 
-    lr: float = auto(RMSpropTF, "lr")
-    alpha: float = auto(RMSpropTF, "alpha")
-    eps: float = auto(RMSpropTF, "eps")
-    momentum: float = auto(RMSpropTF, "momentum")
-    weight_decay: float = auto(RMSpropTF, "weight_decay")
-    centered: bool = auto(RMSpropTF, "centered")
-    decoupled_decay: bool = auto(RMSpropTF, "decoupled_decay")
-    lr_in_momentum: bool = auto(RMSpropTF, "lr_in_momentum")
+    lr: float = auto(optim.RMSpropTF, "lr")
+    alpha: float = auto(optim.RMSpropTF, "alpha")
+    eps: float = auto(optim.RMSpropTF, "eps")
+    momentum: float = auto(optim.RMSpropTF, "momentum")
+    weight_decay: float = auto(optim.RMSpropTF, "weight_decay")
+    centered: bool = auto(optim.RMSpropTF, "centered")
+    decoupled_decay: bool = auto(optim.RMSpropTF, "decoupled_decay")
+    lr_in_momentum: bool = auto(optim.RMSpropTF, "lr_in_momentum")
 
 
 @dataclass
 class LionHparams(FusedHparams):
     """Settings of `optim_hparams.optim.Lion`."""
 
-    optimizer_cls = Lion
+    optimizer_cls = optim.Lion
 
-    lr: float = auto(Lion, "lr")
-    betas: Floats = auto(Lion, "betas")
-    weight_decay: float = auto(Lion, "weight_decay")
+    lr: float = auto(optim.Lion, "lr")
+    betas: Floats = auto(optim.Lion, "betas")
+    weight_decay: float = auto(optim.Lion, "weight_decay")
 
 
 @dataclass
 class DecoupledLionWHparams(FusedHparams):
     """Settings of `optim_hparams.optim.DecoupledLionW`."""
 
-    optimizer_cls = DecoupledLionW
+    optimizer_cls = optim.DecoupledLionW
 
-    lr: float = auto(DecoupledLionW, "lr")
-    betas: Floats = auto(DecoupledLionW, "betas")
-    weight_decay: float = auto(DecoupledLionW, "weight_decay")
+    lr: float = auto(optim.DecoupledLionW, "lr")
+    betas: Floats = auto(optim.DecoupledLionW, "betas")
+    weight_decay: float = auto(optim.DecoupledLionW, "weight_decay")
 
 
 @dataclass
 class MuonHparams(FusedHparams):
     """Settings of `optim_hparams.optim.Muon`."""
 
-    optimizer_cls = Muon
+    optimizer_cls = optim.Muon
 
-    lr: float = auto(Muon, "lr")
-    weight_decay: float = auto(Muon, "weight_decay")
-    momentum: float = auto(Muon, "momentum")
-    nesterov: bool = auto(Muon, "nesterov")
-    ns_coefficients: Floats = auto(Muon, "ns_coefficients")
-    eps: float = auto(Muon, "eps")
-    ns_steps: int = auto(Muon, "ns_steps")
-    adjust_lr_fn: Optional[str] = auto(Muon, "adjust_lr_fn")
+    lr: float = auto(optim.Muon, "lr")
+    weight_decay: float = auto(optim.Muon, "weight_decay")
+    momentum: float = auto(optim.Muon, "momentum")
+    nesterov: bool = auto(optim.Muon, "nesterov")
+    ns_coefficients: Floats = auto(optim.Muon, "ns_coefficients")
+    eps: float = auto(optim.Muon, "eps")
+    ns_steps: int = auto(optim.Muon, "ns_steps")
+    adjust_lr_fn: Optional[str] = auto(optim.Muon, "adjust_lr_fn")
     _: KW_ONLY
-    ns_dtype: str = auto(Muon, "ns_dtype")
-    iteration: str = auto(Muon, "iteration")
-    row_beta: Optional[float] = auto(Muon, "row_beta")
-    matrices: Optional[str] = auto(Muon, "matrices")
-    split: Optional[Integers] = auto(Muon, "split")
+    ns_dtype: str = auto(optim.Muon, "ns_dtype")
+    iteration: str = auto(optim.Muon, "iteration")
+    row_beta: Optional[float] = auto(optim.Muon, "row_beta")
+    matrices: Optional[str] = auto(optim.Muon, "matrices")
+    split: Optional[Integers] = auto(optim.Muon, "split")
 
 
 @dataclass
 class LambHparams(FusedHparams):
     """Settings of `optim_hparams.optim.Lamb`."""
 
-    optimizer_cls = Lamb
+    optimizer_cls = optim.Lamb
     _may_be_infinite = ("clamp_value",)
 
-    lr: float = auto(Lamb, "lr")
-    betas: Floats = auto(Lamb, "betas")
-    eps: float = auto(Lamb, "eps")
-    weight_decay: float = auto(Lamb, "weight_decay")
-    clamp_value: float = auto(Lamb, "clamp_value")
-    adam: bool = auto(Lamb, "adam")
-    debias: bool = auto(Lamb, "debias")
+    lr: float = auto(optim.Lamb, "lr")
+    betas: Floats = auto(optim.Lamb, "betas")
+    eps: float = auto(optim.Lamb, "eps")
+    weight_decay: float = auto(optim.Lamb, "weight_decay")
+    clamp_value: float = auto(optim.Lamb, "clamp_value")
+    adam: bool = auto(optim.Lamb, "adam")
+    debias: bool = auto(optim.Lamb, "debias")
     _: KW_ONLY
-    always_adapt: bool = auto(Lamb, "always_adapt")
-    trust_clip: bool = auto(Lamb, "trust_clip")
+    always_adapt: bool = auto(optim.Lamb, "always_adapt")
+    trust_clip: bool = auto(optim.Lamb, "trust_clip")
 
 
 @dataclass
 class LARSHparams(FusedHparams):
     """Settings of `optim_hparams.optim.LARS`."""
 
-    optimizer_cls = LARS
+    optimizer_cls = optim.LARS
 
-    lr: float = auto(LARS, "lr")
-    momentum: float = auto(LARS, "momentum")
-    dampening: float = auto(LARS, "dampening")
-    weight_decay: float = auto(LARS, "weight_decay")
-    nesterov: bool = auto(LARS, "nesterov")
-    trust_coefficient: float = auto(LARS, "trust_coefficient")
-    eps: float = auto(LARS, "eps")
+    lr: float = auto(optim.LARS, "lr")
+    momentum: float = auto(optim.LARS, "momentum")
+    dampening: float = auto(optim.LARS, "dampening")
+    weight_decay: float = auto(optim.LARS, "weight_decay")
+    nesterov: bool = auto(optim.LARS, "nesterov")
+    trust_coefficient: float = auto(optim.LARS, "trust_coefficient")
+    eps: float = auto(optim.LARS, "eps")
 
 
 @dataclass
 class AdafactorHparams(FusedHparams):
     """Settings of `optim_hparams.optim.Adafactor`."""
 
-    optimizer_cls = Adafactor
+    optimizer_cls = optim.Adafactor
 
-    lr: float = auto(Adafactor, "lr")
-    beta2_decay: float = auto(Adafactor, "beta2_decay")
-    eps: Optional[Floats] = described(help_for(Adafactor, "eps"), None)
-    d: float = auto(Adafactor, "d")
-    weight_decay: float = auto(Adafactor, "weight_decay")
-    maximize: bool = described(help_for(Adafactor, "maximize"), False)
+    lr: float = auto(optim.Adafactor, "lr")
+    beta2_decay: float = auto(optim.Adafactor, "beta2_decay")
+    eps: Optional[Floats] = described(help_for(optim.Adafactor, "eps"), None)
+    d: float = auto(optim.Adafactor, "d")
+    weight_decay: float = auto(optim.Adafactor, "weight_decay")
+    maximize: bool = described(help_for(optim.Adafactor, "maximize"), False)
 
 
 @dataclass
 class AdafactorHFHparams(FusedHparams):
     """Settings of `optim_hparams.optim.AdafactorHF`."""
 
-    optimizer_cls = AdafactorHF
+    optimizer_cls = optim.AdafactorHF
 
-    lr: float = auto(AdafactorHF, "lr")
-    eps: Floats = auto(AdafactorHF, "eps")
-    clip_threshold: float = auto(AdafactorHF, "clip_threshold")
-    decay_rate: float = auto(AdafactorHF, "decay_rate")
-    beta1: Optional[float] = auto(AdafactorHF, "beta1")
-    weight_decay: float = auto(AdafactorHF, "weight_decay")
-    scale_parameter: bool = auto(AdafactorHF, "scale_parameter")
+    lr: float = auto(optim.AdafactorHF, "lr")
+    eps: Floats = auto(optim.AdafactorHF, "eps")
+    clip_threshold: float = auto(optim.AdafactorHF, "clip_threshold")
+    decay_rate: float = auto(optim.AdafactorHF, "decay_rate")
+    beta1: Optional[float] = auto(optim.AdafactorHF, "beta1")
+    weight_decay: float = auto(optim.AdafactorHF, "weight_decay")
+    scale_parameter: bool = auto(optim.AdafactorHF, "scale_parameter")
 
 
 @dataclass
 class AdEMAMixHparams(FusedHparams):
     """Settings of `optim_hparams.optim.AdEMAMix`."""
 
-    optimizer_cls = AdEMAMix
+    optimizer_cls = optim.AdEMAMix
 
-    lr: float = auto(AdEMAMix, "lr")
-    betas: Floats = auto(AdEMAMix, "betas")
-    alpha: float = auto(AdEMAMix, "alpha")
-    t_alpha: Optional[int] = auto(AdEMAMix, "t_alpha")
-    t_beta3: Optional[int] = auto(AdEMAMix, "t_beta3")
-    eps: float = auto(AdEMAMix, "eps")
-    weight_decay: float = auto(AdEMAMix, "weight_decay")
+    lr: float = auto(optim.AdEMAMix, "lr")
+    betas: Floats = auto(optim.AdEMAMix, "betas")
+    alpha: float = auto(optim.AdEMAMix, "alpha")
+    t_alpha: Optional[int] = auto(optim.AdEMAMix, "t_alpha")
+    t_beta3: Optional[int] = auto(optim.AdEMAMix, "t_beta3")
+    eps: float = auto(optim.AdEMAMix, "eps")
+    weight_decay: float = auto(optim.AdEMAMix, "weight_decay")
 
 
 @dataclass
 class ProdigyHparams(FusedHparams):
     """Settings of `optim_hparams.optim.Prodigy`."""
 
-    optimizer_cls = Prodigy
+    optimizer_cls = optim.Prodigy
 
-    lr: float = auto(Prodigy, "lr")
-    betas: Floats = auto(Prodigy, "betas")
-    beta3: Optional[float] = auto(Prodigy, "beta3")
-    eps: float = auto(Prodigy, "eps")
-    weight_decay: float = auto(Prodigy, "weight_decay")
-    decouple: bool = auto(Prodigy, "decouple")
-    use_bias_correction: bool = auto(Prodigy, "use_bias_correction")
-    safeguard_warmup: bool = auto(Prodigy, "safeguard_warmup")
-    d0: float = auto(Prodigy, "d0")
-    d_coef: float = auto(Prodigy, "d_coef")
-    growth_rate: float = auto(Prodigy, "growth_rate")
-    fsdp_in_use: bool = auto(Prodigy, "fsdp_in_use")
-    slice_p: int = auto(Prodigy, "slice_p")
+    lr: float = auto(optim.Prodigy, "lr")
+    betas: Floats = auto(optim.Prodigy, "betas")
+    beta3: Optional[float] = auto(optim.Prodigy, "beta3")
+    eps: float = auto(optim.Prodigy, "eps")
+    weight_decay: float = auto(optim.Prodigy, "weight_decay")
+    decouple: bool = auto(optim.Prodigy, "decouple")
+    use_bias_correction: bool = auto(optim.Prodigy, "use_bias_correction")
+    safeguard_warmup: bool = auto(optim.Prodigy, "safeguard_warmup")
+    d0: float = auto(optim.Prodigy, "d0")
+    d_coef: float = auto(optim.Prodigy, "d_coef")
+    growth_rate: float = auto(optim.Prodigy, "growth_rate")
+    fsdp_in_use: bool = auto(optim.Prodigy, "fsdp_in_use")
+    slice_p: int = auto(optim.Prodigy, "slice_p")
 
 
 @dataclass
 class AdamWScheduleFreeHparams(FusedHparams):
     """Settings of `optim_hparams.optim.AdamWScheduleFree`."""
 
-    optimizer_cls = AdamWScheduleFree
+    optimizer_cls = optim.AdamWScheduleFree
 
-    lr: float = auto(AdamWScheduleFree, "lr")
-    betas: Floats = auto(AdamWScheduleFree, "betas")
-    eps: float = auto(AdamWScheduleFree, "eps")
-    weight_decay: float = auto(AdamWScheduleFree, "weight_decay")
-    warmup_steps: int = auto(AdamWScheduleFree, "warmup_steps")
-    r: float = auto(AdamWScheduleFree, "r")
-    weight_lr_power: float = auto(AdamWScheduleFree, "weight_lr_power")
+    lr: float = auto(optim.AdamWScheduleFree, "lr")
+    betas: Floats = auto(optim.AdamWScheduleFree, "betas")
+    eps: float = auto(optim.AdamWScheduleFree, "eps")
+    weight_decay: float = auto(optim.AdamWScheduleFree, "weight_decay")
+    warmup_steps: int = auto(optim.AdamWScheduleFree, "warmup_steps")
+    r: float = auto(optim.AdamWScheduleFree, "r")
+    weight_lr_power: float = auto(optim.AdamWScheduleFree, "weight_lr_power")
 
 
 BUILT_IN: dict[str, type[OptimizerHparams]] = {

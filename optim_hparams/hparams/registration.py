@@ -5,15 +5,14 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from torch.optim import Optimizer
 
 from .._errors import fold
 from ..optim import FusedOptimizer
-from . import other_libraries
+from . import optimizers, other_libraries
 from .optimizer import FusedHparams, OptimizerHparams
-from .optimizers import BUILT_IN
 from .plugins import OpenRegistry, require_dataclass
 from .registry import RegistryError
 from .signature import fields_of
@@ -22,12 +21,57 @@ ENTRY_POINT_GROUP = "optim_hparams.optimizers"
 
 
 class OptimizerRegistry(OpenRegistry[OptimizerHparams]):
+    """Each optimizer's dataclass, by name: `registry["adamw"](lr=3e-4).initialize_object(model.parameters())`."""
+
     def __init__(self) -> None:
-        super().__init__("optimizer", ENTRY_POINT_GROUP, BUILT_IN)
+        super().__init__("optimizer", ENTRY_POINT_GROUP, optimizers.BUILT_IN)
         for name in other_libraries.TORCH:
             self._add_lazy(name, "torch.optim", "torch")
         for name in other_libraries.TORCH_OPTIMIZER:
             self._add_lazy(name, "torch_optimizer", "torch-optimizer")
+
+    if TYPE_CHECKING:  # so that an editor shows the fields of a built-in key's dataclass
+        # fmt: off
+        @overload
+        def __getitem__(self, name: Literal["adam"]) -> type[optimizers.AdamHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["adamw"]) -> type[optimizers.AdamWHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["decoupled_adamw"]) -> type[optimizers.DecoupledAdamWHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["radam"]) -> type[optimizers.RAdamHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["sgd"]) -> type[optimizers.SGDHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["decoupled_sgdw"]) -> type[optimizers.DecoupledSGDWHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["rmsprop"]) -> type[optimizers.RMSpropHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["rmsprop_tf"]) -> type[optimizers.RMSpropTFHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["lion"]) -> type[optimizers.LionHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["decoupled_lionw"]) -> type[optimizers.DecoupledLionWHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["muon"]) -> type[optimizers.MuonHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["lamb"]) -> type[optimizers.LambHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["lars"]) -> type[optimizers.LARSHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["adafactor"]) -> type[optimizers.AdafactorHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["adafactor_hf"]) -> type[optimizers.AdafactorHFHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["ademamix"]) -> type[optimizers.AdEMAMixHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["prodigy"]) -> type[optimizers.ProdigyHparams]: ...
+        @overload
+        def __getitem__(self, name: Literal["adamw_schedule_free"]) -> type[optimizers.AdamWScheduleFreeHparams]: ...
+        @overload
+        def __getitem__(self, name: str) -> type[OptimizerHparams]: ...
+        def __getitem__(self, name: str) -> type[OptimizerHparams]: ...
+        # fmt: on
 
     def _as_entry(self, key: str, cls: Any) -> type[OptimizerHparams]:
         return _as_hparams(key, cls)
@@ -68,14 +112,14 @@ def _unpickle(key: str, values: dict[str, Any]) -> OptimizerHparams:
     return optimizer_registry[key](**values)
 
 
-optimizer_registry = OptimizerRegistry()
+optimizer_registry: OptimizerRegistry = OptimizerRegistry()
 
 
 def register_optimizer(name: str, cls: type[Optimizer] | type[OptimizerHparams]) -> type[OptimizerHparams]:
     """Make an optimizer available to recipes, flags and templates.
 
     Args:
-        name: Its key. One that is taken, in any spelling, is an error, unless it was built in after 0.2.
+        name: Its key. One that is taken, in any spelling, is an error. A built-in one is replaced, with a warning.
         cls: An optimizer class, whose dataclass is made from its signature and docstring, or such a dataclass.
 
     Returns:

@@ -118,7 +118,7 @@ class RecipeMixin(yahp.Hparams):
 
     def _with_dicts(self) -> Any:
         """A copy that holds what yahp has been told to expect."""
-        twin = copy.copy(self)
+        twin: Any = copy.copy(self)
         vars(twin).update({name: getattr(self, name).to_dict() for name in self._recipe_fields})
         return super(RecipeMixin, twin)
 

@@ -1,17 +1,20 @@
 """The optimizers. They are ordinary `torch.optim.Optimizer`s and need no hparams."""
 
 from ..backends.choice import BackendError
+from ..params.record import Norms, Record
 from ..step.pending import NonFiniteGradientError, TooManySkipsError
 from .adafactor import Adafactor, AdafactorHF
 from .adam import Adam, AdamW, DecoupledAdamW, RAdam
 from .ademamix import AdEMAMix
 from .adoption import adopt
+from .base import ClippingOptimizer
 from .check import check_backends
 from .clip import Clip
 from .fused import FusedOptimizer
 from .lamb import LARS, Lamb
 from .lion import DecoupledLionW, Lion
 from .muon import Muon
+from .options import Options
 from .prodigy import Prodigy
 from .reach import averaged, recording, set_clip, stepping_in_backward
 from .rmsprop import RMSprop, RMSpropTF
@@ -29,6 +32,7 @@ __all__ = [
     "AdamWScheduleFree",
     "BackendError",
     "Clip",
+    "ClippingOptimizer",
     "DecoupledAdamW",
     "DecoupledLionW",
     "DecoupledSGDW",
@@ -37,10 +41,13 @@ __all__ = [
     "Lion",
     "Muon",
     "NonFiniteGradientError",
+    "Norms",
+    "Options",
     "Prodigy",
     "RAdam",
     "RMSprop",
     "RMSpropTF",
+    "Record",
     "TooManySkipsError",
     "adopt",
     "averaged",

@@ -14,11 +14,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._errors import ConfigError
 from .._numbers import BELOW_ONE, NOT_NEGATIVE, NOT_POSITIVE, Range
@@ -27,9 +28,6 @@ from ..rules import Rule, State, Value, maximum, mean, sqrt
 from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import TorchOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def _rms(x: Value) -> Value:
@@ -114,6 +112,10 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
         d: The largest root mean square of the update before lr.
         weight_decay: Each step multiplies the weights by 1 - lr * weight_decay.
         maximize: Ascend instead of descending.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = Adafactor(model.named_parameters(), lr=1e-2)
     """
 
     rule = Rule("adafactor", _STATES, _coefficients, direction=_direction)
@@ -146,6 +148,10 @@ class AdafactorHF(FusedOptimizer):
         beta1: If set, the decay rate of an average of the updates, which costs a full-size state.
         weight_decay: Each step multiplies the weights by 1 - lr * weight_decay.
         scale_parameter: Multiply lr by the weights' root mean square.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = AdafactorHF(model.named_parameters(), lr=1e-3, clip=1.0)
     """
 
     rule = Rule("adafactor_hf", _HF_STATES, _hf_coefficients, direction=_hf_direction, places_decay=True)

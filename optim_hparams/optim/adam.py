@@ -21,20 +21,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from ..compiler.decay import DECOUPLED, L2, SCALED
 from ..rules import Rule, State, Value, maximum, sqrt, where
 from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import TorchOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def update_moments(grad: Value, state: Any, c: Any) -> None:
@@ -108,6 +106,10 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         weight_decay: L2 penalty: this times the weight is added to the gradient.
         amsgrad: Divide by the largest square average so far.
         decoupled_weight_decay: Decay as AdamW does.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = Adam(model.named_parameters(), lr=1e-3, clip=1.0)
     """
 
     rule = ADAM
@@ -135,7 +137,9 @@ class Adam(FusedOptimizer, torch.optim.Adam):
 
 
 class AdamW(FusedOptimizer, torch.optim.AdamW):
-    """Adam with weight decay scaled by lr (Loshchilov and Hutter, 2019), as in torch.
+    """Adam with weight decay scaled by lr (Loshchilov and Hutter, 2019). It is a subclass of `torch.optim.AdamW`.
+
+    One kernel steps all tensors, and can also clip the gradients, hold the state in 8 bits and average the weights.
 
     Args:
         params: Tensors, named tensors or group dicts.
@@ -144,6 +148,10 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         eps: Added to the root of the square average.
         weight_decay: Each step multiplies the weights by 1 - lr * weight_decay.
         amsgrad: Divide by the largest square average so far.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = AdamW(model.named_parameters(), lr=3e-4, weight_decay=0.1, clip=1.0, state_dtype="8bit")
     """
 
     rule = ADAM
@@ -174,6 +182,10 @@ class DecoupledAdamW(FusedOptimizer, torch.optim.AdamW):
         eps: Added to the root of the square average.
         weight_decay: Each step at the base lr multiplies the weights by 1 - weight_decay.
         amsgrad: Divide by the largest square average so far.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = DecoupledAdamW(model.named_parameters(), lr=3e-4, weight_decay=1e-5, clip=1.0)
     """
 
     rule = ADAM
@@ -203,6 +215,10 @@ class RAdam(FusedOptimizer, torch.optim.RAdam):
         eps: Added to the root of the square average.
         weight_decay: Each step multiplies the weights by 1 - lr * weight_decay.
         decoupled_weight_decay: If false, weight_decay is an L2 penalty instead.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = RAdam(model.named_parameters(), lr=1e-3, clip=1.0)
     """
 
     rule = RADAM

@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._errors import ConfigError
 from .._numbers import NOT_NEGATIVE, Range
@@ -23,9 +24,6 @@ from ..rules.rule import Coefficients, Group
 from .adam import MOMENTS, update_moments
 from .fused import FusedOptimizer
 from .options import TorchOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def _coefficients(group: Group, step: int) -> Coefficients:
@@ -61,6 +59,10 @@ class AdEMAMix(FusedOptimizer):
         t_beta3: If set, the number of steps over which the slow average becomes slow.
         eps: Added to the root of the square average.
         weight_decay: Each step multiplies the weights by 1 - lr * weight_decay.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = AdEMAMix(model.named_parameters(), lr=1e-3, t_alpha=10_000, t_beta3=10_000)
     """
 
     rule = Rule("ademamix", {**MOMENTS, "slow_avg": 0.0}, _coefficients, direction=_direction)

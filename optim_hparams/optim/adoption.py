@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from .._errors import ConfigError, brief, unknown
 from .._torch import STEPPED, WATCHED, holds_hooks
@@ -29,9 +30,6 @@ from .rmsprop import RMSprop, RMSpropTF
 from .schedule_free import AdamWScheduleFree
 from .sgd import SGD
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 _EQUIVALENTS: dict[str, Any] = {
     "adam": Adam, "adamw": AdamW, "radam": RAdam, "sgd": SGD, "rmsprop": RMSprop, "rmsprop_tf": RMSpropTF, "lion": Lion,
     "muon": Muon, "lamb": Lamb, "lars": LARS, "adafactor": Adafactor, "adafactor_hf": AdafactorHF, "ademamix": AdEMAMix,
@@ -48,7 +46,7 @@ def adopt(optimizer: Optimizer, **options: Unpack[Options]) -> ClippingOptimizer
     Args:
         optimizer: One of torch's, bitsandbytes', torchao's, timm's, transformers', torch-optimizer's, prodigyopt's or
             schedulefree's.
-        options: Any of a fused optimizer's, such as `clip` or `state_dtype`.
+        **options: Any of `Options`, such as `clip` or `state_dtype`.
 
     Raises:
         ConfigError: If we lack its class or one of its settings. It is then unchanged.

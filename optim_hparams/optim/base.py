@@ -31,7 +31,7 @@ from ..step.plan import Member
 from ..step.policy import Policy
 from ..step.stepper import Stepper
 from .averaging import Buffers, check_averages, swapped_in
-from .clip import Clip, Clipping, as_clip
+from .clip import Clip, ClipLike, Clipping, as_clip
 from .in_backward import stepping_in_backward
 from .options import read_option
 
@@ -78,7 +78,7 @@ class ClippingOptimizer(Optimizer):
     _averaging: list[bool] | None = None  # for each group, whether it kept an average at the last step
     _rule_optimizers: Mapping[str, str] = {}  # see `Request`
 
-    def _start(self, clip: Clip | float | None, nonfinite: str, max_skips: int | None) -> None:
+    def _start(self, clip: ClipLike, nonfinite: str, max_skips: int | None) -> None:
         """Call once the groups exist."""
         self._stepper, self._clipping, self._outlines = Stepper(), Clipping(), Outlines()
         self._outlines.note(self.param_groups)
@@ -112,7 +112,7 @@ class ClippingOptimizer(Optimizer):
         return self._clipping.clip
 
     @clip.setter
-    def clip(self, clip: Clip | float | None) -> None:
+    def clip(self, clip: ClipLike) -> None:
         clip = as_clip(clip, self.clip)
         self._check_sees_whole_model(clip)
         self._clipping.assign(clip, self.param_groups)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from glob import has_magic
 from operator import is_
-from typing import Any
+from typing import Any, Protocol
 
 import torch.distributed as dist
 from torch import Tensor
@@ -76,6 +76,15 @@ class Clip:
     def __deepcopy__(self, memo: dict[int, Any]) -> Clip:
         """A process group cannot be copied."""
         return replace(self, exclude=copy.deepcopy(self.exclude, memo), split=copy.deepcopy(self.split, memo))
+
+
+class _ClipSection(Protocol):
+    """A recipe's `ClipHparams`."""
+
+    def initialize_object(self) -> Clip: ...
+
+
+ClipLike = Clip | _ClipSection | float | None
 
 
 def _read_selection(key: str, given: Any) -> tuple[Tensor | str, ...]:

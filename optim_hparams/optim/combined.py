@@ -20,7 +20,7 @@ from ..params.widening import to_widen, widened
 from ..step.plan import Member
 from ..step.unfused import Unfused
 from .base import ClippingOptimizer, copyable_attributes
-from .clip import Clip
+from .clip import ClipLike
 from .fused import FusedOptimizer
 
 
@@ -51,7 +51,7 @@ class Combined(ClippingOptimizer):
     def __init__(
         self,
         members: Sequence[Optimizer],
-        clip: Clip | float | None = None,
+        clip: ClipLike = None,
         nonfinite: str = "auto",
         fuse: bool = True,
         max_skips: int | None = None,

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._callers import is_built_inside_zero
 from .._errors import ConfigError, brief, nearest, unknown
@@ -30,11 +31,8 @@ from ..step.plan import Member
 from .averaging import Average
 from .base import ClippingOptimizer
 from .decay import DecayAdvisor
-from .options import OPTIONS, TorchOptions, defaults_of, read_option
+from .options import OPTIONS, TorchOptions, defaults_of, read_option, with_options_described
 from .settings import Checker, Ranges
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _ADD_ONS, _OF_STORAGE, _OPTIMIZER_WIDE = map(defaults_of, ("add-on", "storage", "optimizer"))  # type: ignore[arg-type]
 # The keys of a group that are neither hyperparameters nor options.
@@ -52,7 +50,7 @@ class FusedOptimizer(ClippingOptimizer):
     Args:
         params: Tensors, named tensors or group dicts. The dicts are not changed.
         defaults: Each group's settings unless it has its own; `lr` is required.
-        options: Those of `optim.options`, such as `clip` and `state_dtype`.
+        **options: Any of `Options`, such as `clip` and `state_dtype`.
     """
 
     rule: ClassVar[Rule]
@@ -64,6 +62,10 @@ class FusedOptimizer(ClippingOptimizer):
     _same_in_all_groups: ClassVar[Sequence[str]] = ()  # the settings that `Rule.once` depends on
     _shape_settings: ClassVar[Sequence[str]] = ()  # those that `_shape_problem` reads
     _exact_arguments: ClassVar[Mapping[str, Any]] = {}  # with these, all of its arithmetic is in fp32
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls.__doc__ = cls.__doc__ and with_options_described(cls.__doc__)
 
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Unpack[TorchOptions]) -> None:
         if taken := [name for name in defaults if name in OPTIONS and OPTIONS[name].scope != "torch"]:

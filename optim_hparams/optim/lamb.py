@@ -14,11 +14,12 @@ If either norm is 0, LAMB's `t` is 1, and LARS takes the plain gradient. So does
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch_optimizer
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._numbers import NOT_NEGATIVE, Range
 from ..compiler.decay import SCALED
@@ -28,9 +29,6 @@ from . import sgd
 from .adam import MOMENTS, update_moments
 from .fused import FusedOptimizer
 from .options import TorchOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def _lamb_coefficients(group: Group, step: int) -> Coefficients:
@@ -88,6 +86,10 @@ class Lamb(FusedOptimizer, torch_optimizer.Lamb):
         debias: Correct the averages' bias towards 0.
         always_adapt: If false, scale the step only in groups that have weight decay.
         trust_clip: Never scale the step up.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = Lamb(model.named_parameters(), lr=2e-3, weight_decay=0.01, clip=1.0)
     """
 
     rule = Rule("lamb", MOMENTS, _lamb_coefficients, direction=_lamb_direction, places_decay=True)
@@ -126,6 +128,10 @@ class LARS(sgd.WithMomentum, torch_optimizer.LARS):
         nesterov: Use Nesterov momentum.
         trust_coefficient: The scaled gradient's norm, as a share of the weights' norm.
         eps: Added to the gradient's norm.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = LARS(model.named_parameters(), lr=1.0, momentum=0.9, weight_decay=1e-4)
     """
 
     rule = Rule("lars", {"momentum_buffer": 0.0}, _lars_coefficients, direction=_lars_direction, places_decay=True)

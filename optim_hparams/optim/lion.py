@@ -5,18 +5,16 @@ It subtracts `lr sign(β1 m + (1 - β1) g)`, and then sets `m = β2 m + (1 - β2
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from ..rules import Rule, Value, sign
 from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import TorchOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def _coefficients(group: Group, step: int) -> Coefficients:
@@ -37,6 +35,10 @@ class Lion(FusedOptimizer):
         lr: Learning rate: how far every element moves.
         betas: Weight of the momentum in the step's direction, and the momentum's decay rate.
         weight_decay: Each step multiplies the weights by 1 - lr * weight_decay.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = Lion(model.named_parameters(), lr=1e-4, weight_decay=0.5, state_dtype="bf16")
     """
 
     rule = Rule("lion", {"exp_avg": 0.0}, _coefficients, direction=_direction)
@@ -58,6 +60,10 @@ class DecoupledLionW(Lion):
 
     Args:
         weight_decay: Each step at the base lr multiplies the weights by 1 - weight_decay.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = DecoupledLionW(model.named_parameters(), lr=1e-4, weight_decay=1e-5)
     """
 
     decay_style = "decoupled"

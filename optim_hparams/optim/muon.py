@@ -15,11 +15,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, repeat
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._errors import ConfigError, brief, choose, under
 from .._numbers import BELOW_ONE, FINITE, NOT_NEGATIVE
@@ -31,9 +32,6 @@ from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import TorchOptions
 from .orthogonalise import POLAR_EXPRESS, matrix_norms, orthogonalised, product_for
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 CHOICES = {
     "adjust_lr_fn": ("original", "match_rms_adamw", "spectral_unclamped"),
@@ -217,6 +215,10 @@ class Muon(FusedOptimizer, _TorchMuon):
         row_beta: If set, the decay rate of NorMuon's average of each row's mean square, such as 0.95.
         matrices: For more than two dimensions: flatten (a convolution), or stack (experts, each on its own).
         split: Sizes of the parts of a fused weight, each of which is treated as a matrix of its own.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = Muon([param for param in model.parameters() if param.ndim == 2], lr=0.02)
     """
 
     rule = Rule("muon", _STATES, _coefficients, direction=_direction)

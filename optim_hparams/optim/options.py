@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_type_hints
+import inspect
+import re
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
 
 import torch
 
 from .._errors import ConfigError, brief, choose, fold, under
-from ..backends.choice import BACKENDS
-from .clip import Clip
+from .clip import ClipLike
 
 _DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16", "none": "auto"}
 
@@ -28,26 +29,29 @@ class Option(NamedTuple):
     choices: tuple[str, ...] = ()
 
 
-def _one_of(scope: Scope, choices: tuple[str, ...], help: str) -> Option:
-    return Option(scope, choices[0], help, choices)
-
-
+# A `Literal` gives an editor the choices. The `str` beside it lets a program pass on what it has read.
 # fmt: off
-class Options(TypedDict, total=False):
-    clip: Annotated[Clip | float | None, Option("optimizer", None, "A `Clip`, or a number for the global norm.")]
-    nonfinite: Annotated[str, _one_of(
-        "optimizer", ("auto", "skip", "raise", "propagate"),
+class KernelOptions(TypedDict, total=False):
+    """The options that are no hyperparameters, and so no fields of an optimizer's dataclass."""
+
+    clip: Annotated[ClipLike, Option(
+        "optimizer", None, "A number clips the gradients' global norm. A `Clip` offers other kinds.")]
+    nonfinite: Annotated[Literal["auto", "skip", "raise", "propagate"] | str, Option(
+        "optimizer", "auto",
         "What NaN or inf in a gradient does: auto, skip, raise or propagate. auto skips when clipping.")]
     max_skips: Annotated[int | None, Option("optimizer", None, "If set, raise after this many skipped steps in a row.")]
-    backend: Annotated[str, _one_of(
-        "optimizer", BACKENDS, "auto, cpu, triton or torch. auto takes the device's kernel where that can serve.")]
-    rounding: Annotated[str, _one_of(
-        "storage", ("auto", "nearest", "stochastic", "kahan"),
-        "auto (stochastic), kahan or nearest, for bf16 and fp16 weights.")]
-    state_dtype: Annotated[str | torch.dtype | None, _one_of(
-        "storage", ("auto", "fp32", "bf16", "8bit"),
-        "auto, fp32, bf16 or 8bit. auto is the parameter's dtype, and fp32 for 16-bit weights.")]
+    backend: Annotated[Literal["auto", "torch", "cpu", "triton"] | str, Option(
+        "optimizer", "auto", "auto, cpu, triton or torch. auto takes the device's kernel where that can serve.")]
+    rounding: Annotated[Literal["auto", "nearest", "stochastic", "kahan"] | str, Option(
+        "storage", "auto", "auto (stochastic), kahan or nearest, for bf16 and fp16 weights.")]
+    state_dtype: Annotated[Literal["auto", "fp32", "bf16", "8bit"] | str | torch.dtype | None, Option(
+        "storage", "auto", "auto, fp32, bf16 or 8bit. auto is the parameter's dtype, and fp32 for 16-bit weights.")]
     offload: Annotated[bool, Option("storage", False, "Keep the state of GPU parameters in pinned host memory.")]
+
+
+class Options(KernelOptions, total=False):
+    """The keyword arguments that every fused optimizer takes besides its hyperparameters, and `adopt` too."""
+
     cautious: Annotated[bool, Option(
         "add-on", False, "Update only the elements where the step agrees in sign with the gradient.")]
     cautious_decay: Annotated[bool, Option(
@@ -59,6 +63,8 @@ class Options(TypedDict, total=False):
 
 
 class TorchOptions(Options, total=False):
+    """With those that torch's own optimizers have."""
+
     maximize: Annotated[bool, Option("torch", False, "Ascend instead of descending.")]
     foreach: Annotated[bool | None, Option("torch", None, "It has no effect, since `backend` chooses.")]
     capturable: Annotated[bool, Option("torch", False, "It must be false.")]
@@ -66,9 +72,21 @@ class TorchOptions(Options, total=False):
 # fmt: on
 
 
-OPTIONS: dict[str, Option] = {
-    name: hint.__metadata__[0] for name, hint in get_type_hints(TorchOptions, include_extras=True).items()
-}
+def _with_choices(hint: Any) -> Option:
+    types, option = get_args(hint)
+    literals = (kind for kind in get_args(types) if get_origin(kind) is Literal)
+    return option._replace(choices=get_args(next(literals, None)))
+
+
+OPTIONS = {name: _with_choices(hint) for name, hint in get_type_hints(TorchOptions, include_extras=True).items()}
+
+
+def with_options_described(docstring: str) -> str:
+    """An optimizer's docstring, with a line for each option in place of the entry `options`."""
+    lines = "".join(
+        f"    {name}: {option.help}\n" for name, option in OPTIONS.items() if f"    {name}:" not in docstring
+    )
+    return re.sub(r"^    \*\*options: .*\n(?:        .*\n)*", lines, inspect.cleandoc(docstring), flags=re.MULTILINE)
 
 
 def defaults_of(*scopes: Scope) -> dict[str, Any]:

@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._errors import ConfigError
 from .._numbers import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Range
@@ -22,9 +23,6 @@ from ..rules import Rule, State, Value, maximum, minimum, sqrt, total, where
 from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import TorchOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def _coefficients(group: Group, step: int) -> Coefficients:
@@ -88,6 +86,10 @@ class Prodigy(FusedOptimizer):
         growth_rate: The most that d is multiplied by in one step.
         fsdp_in_use: It has no effect, since sharding is always noticed.
         slice_p: It must be 1. To save memory, use state_dtype.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = Prodigy(model.named_parameters(), weight_decay=0.01, safeguard_warmup=True)
     """
 
     rule = Rule(

@@ -14,7 +14,7 @@ from .._errors import ConfigError
 from .._torch import STEPPED, WATCHED
 from ..params.record import Record
 from .base import ClippingOptimizer
-from .clip import Clip
+from .clip import ClipLike
 from .combined import Combined
 
 
@@ -24,7 +24,7 @@ def unwrapped(optimizer: Any) -> Optimizer:
     return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
 
 
-def set_clip(optimizer: Optimizer, clip: Clip | float | None) -> None:
+def set_clip(optimizer: Optimizer, clip: ClipLike) -> None:
     """Assign the clipping of any optimizer, also where `optimizer.clip = ...` would not be seen."""
     _stepping_for(optimizer).clip = clip
 

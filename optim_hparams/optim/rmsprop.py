@@ -13,11 +13,12 @@ instead of what leaves it.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._numbers import NOT_NEGATIVE, SHARE
 from ..compiler.decay import L2, SCALED
@@ -26,9 +27,6 @@ from ..rules.rule import Coefficients, Group
 from .fused import FusedOptimizer
 from .options import Options, TorchOptions
 from .sgd import momentum_coefficients, with_momentum
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def _coefficients(group: Group, step: int) -> Coefficients:
@@ -82,6 +80,10 @@ class RMSprop(_RMSpropBase):
         weight_decay: L2 penalty: this times the weight is added to the gradient.
         momentum: Share of the momentum buffer that each step keeps.
         centered: Divide by the gradient's standard deviation instead of its root mean square.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = RMSprop(model.named_parameters(), lr=1e-3, momentum=0.9)
     """
 
     rule = Rule("rmsprop", _STATES, _coefficients, direction=_direction)
@@ -126,6 +128,10 @@ class RMSpropTF(_RMSpropBase):
         centered: Divide by the gradient's standard deviation instead of its root mean square.
         decoupled_decay: Each step multiplies the weights by 1 - lr * weight_decay instead.
         lr_in_momentum: The buffer accumulates steps already multiplied by lr.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = RMSpropTF(model.named_parameters(), lr=0.016, momentum=0.9, eps=1e-3, ema_decay=0.9999)
     """
 
     rule = Rule("rmsprop_tf", {**_STATES, "square_avg": 1.0}, _tf_coefficients, direction=_tf_direction)

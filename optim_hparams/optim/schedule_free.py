@@ -12,11 +12,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._errors import ConfigError
 from .._numbers import BELOW_ONE, BETWEEN_0_AND_1, FINITE, NOT_NEGATIVE
@@ -27,9 +28,6 @@ from ..step.plan import Member
 from .averaging import Average
 from .fused import FusedOptimizer
 from .options import TorchOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _TRAINED = "train_weight"  # `y`, kept in evaluation because the way back from `x` would round it
 
@@ -76,6 +74,10 @@ class AdamWScheduleFree(FusedOptimizer):
         warmup_steps: The length of a linear warm-up.
         r: The power of the step number in the average's weights.
         weight_lr_power: The power of the lr in those weights.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = AdamWScheduleFree(model.named_parameters(), lr=2.5e-3, warmup_steps=100)
     """
 
     rule = Rule(

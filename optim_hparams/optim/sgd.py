@@ -8,11 +8,12 @@ It subtracts `lr b`; with Nesterov momentum `lr (g + momentum b)`; and without m
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from .._errors import ConfigError
 from .._numbers import NOT_NEGATIVE, SHARE
@@ -22,9 +23,6 @@ from ..rules.rule import Coefficients, Group
 from ..schedules.fields import UNSCHEDULED
 from .fused import FusedOptimizer
 from .options import TorchOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def momentum_coefficients(group: Group) -> Coefficients:
@@ -82,6 +80,10 @@ class SGD(_SGDBase):
         dampening: Share of the gradient that is kept out of the buffer.
         weight_decay: L2 penalty: this times the weight is added to the gradient.
         nesterov: Use Nesterov momentum.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = SGD(model.named_parameters(), lr=0.1, momentum=0.9, nesterov=True)
     """
 
     def __init__(
@@ -108,6 +110,10 @@ class DecoupledSGDW(_SGDBase):
         dampening: Share of the gradient that is kept out of the buffer.
         weight_decay: Each step at the base lr multiplies the weights by 1 - weight_decay.
         nesterov: Use Nesterov momentum.
+        **options: Any of `Options`, such as `clip=1.0` to clip the gradients, or `state_dtype="8bit"` to save memory.
+
+    Example:
+        >>> optimizer = DecoupledSGDW(model.named_parameters(), lr=0.1, momentum=0.9, weight_decay=5e-5)
     """
 
     decay_style = DECOUPLED

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._errors import nearest
 from .._numbers import lr_in_effect
+from .._tables import as_text
 from ..rules.rule import Groups
 from .naming import placeholder_names
 
@@ -80,6 +81,10 @@ class Record(Mapping[str, Norms]):
 
     def __len__(self) -> int:
         return len(self._by_name())
+
+    def __repr__(self) -> str:
+        rows = ([name, *(f"{norm:.4g}" for norm in norms)] for name, norms in self.items())
+        return as_text(["parameter", *Norms._fields], rows)
 
 
 def _param_names(group: Mapping[str, list], number: int) -> list[str]:

@@ -168,6 +168,9 @@ class Scheduler(LRScheduler):
         self._resume.progress = progress
         self._go_on_from(progress)
 
+    def __repr__(self) -> str:
+        return f"Scheduler(step={self.last_epoch}, max_steps={self.max_steps}, main_lr={self.main_lr:.4g})"
+
     if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
         def __getattr__(self, name: str) -> Any:

@@ -10,8 +10,7 @@ from typing import Any
 from .._errors import printable
 from .._plots import save_figure
 from .candidates import LR, SHRINK, Candidate
-from .result import SearchResult, as_number
-from .runs import Run
+from .result import SearchResult, SearchRun, as_number
 from .section import Range
 
 _MOST_ACROSS = 3
@@ -40,7 +39,7 @@ def plot_search(path: Path, result: SearchResult, candidates: Sequence[Candidate
     save_figure(figure, path)
 
 
-def _draw_setting(axis: Any, key: str, values: Any, runs: Sequence[Run], colors: dict[str, str]) -> None:
+def _draw_setting(axis: Any, key: str, values: Any, runs: Sequence[SearchRun], colors: dict[str, str]) -> None:
     is_range = isinstance(values, Range)
     for run in runs:
         x = as_number(run.settings[key]) if is_range else values.index(run.settings[key])

@@ -12,10 +12,33 @@ from typing import Any, NamedTuple
 from .._tables import as_text
 from ..recipe import Recipe
 from .candidates import LR, SHRINK, Candidate
-from .runs import Run, best_of
 from .section import Range
 
 _EDGE = 0.1  # of a range
+
+
+class SearchRun(NamedTuple):
+    """One call of the objective that has ended.
+
+    Attributes:
+        settings: Those that the search chose. `shrink` stands for an automatic weight decay.
+        is_fresh: Whether it repeats the optimizer's best settings on a new seed.
+        outcome: `finished`, `diverged`, or `pruned` if it was stopped early as hopeless.
+        loss: The last one. It is infinite if the run diverged.
+    """
+
+    optimizer: str
+    number: int
+    settings: dict[str, Any]
+    seed: int
+    is_fresh: bool
+    outcome: str
+    loss: float
+    seconds: float
+
+
+def best_of(runs: Sequence[SearchRun]) -> SearchRun | None:
+    return min((run for run in runs if run.outcome == "finished"), key=lambda run: run.loss, default=None)
 
 
 class Standing(NamedTuple):
@@ -50,7 +73,7 @@ class SearchResult:
     """
 
     ranking: list[Standing]
-    runs: list[Run]
+    runs: list[SearchRun]
     folder: Path
     warnings: list[str] = field(default_factory=list)
 
@@ -96,7 +119,7 @@ def settings_text(settings: dict[str, Any]) -> str:
     )
 
 
-def result_of(candidates: Sequence[Candidate], runs: list[Run], folder: Path) -> SearchResult:
+def result_of(candidates: Sequence[Candidate], runs: list[SearchRun], folder: Path) -> SearchResult:
     result = SearchResult([], runs, folder)
     for candidate in candidates:
         trials = [run for run in runs if run.optimizer == candidate.name and not run.is_fresh]
@@ -110,7 +133,7 @@ def result_of(candidates: Sequence[Candidate], runs: list[Run], folder: Path) ->
     return result
 
 
-def _edge_warnings(candidate: Candidate, best: Run, trials: Sequence[Run]) -> Iterator[str]:
+def _edge_warnings(candidate: Candidate, best: SearchRun, trials: Sequence[SearchRun]) -> Iterator[str]:
     for key, values in candidate.space.items():
         value, advice = as_number(best.settings[key]), "Widen it"
         if key == LR and candidate.lr_may_grow:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, SupportsFloat
 
 import optuna
 from optuna.trial import FrozenTrial, Trial, TrialState
@@ -13,6 +13,7 @@ from .._errors import brief
 from ..optim import TooManySkipsError
 from ..recipe import Recipe
 from .candidates import LR, Candidate
+from .result import SearchRun
 from .section import Range
 
 Objective = Callable[[Recipe, int], SupportsFloat | Iterable[SupportsFloat]]
@@ -21,38 +22,14 @@ MOST_IN_SWEEP = 5  # the first runs, which take evenly spaced lrs
 _FINEST_GAP = 2.0  # a wider factor between the best lr and a neighbour is looked into
 
 
-class Run(NamedTuple):
-    """One call of the objective that has ended.
-
-    Attributes:
-        settings: Those that the search chose. `shrink` stands for an automatic weight decay.
-        is_fresh: Whether it repeats the optimizer's best settings on a new seed.
-        outcome: `finished`, `diverged`, or `pruned` if it was stopped early as hopeless.
-        loss: The last one. It is infinite if the run diverged.
-    """
-
-    optimizer: str
-    number: int
-    settings: dict[str, Any]
-    seed: int
-    is_fresh: bool
-    outcome: str
-    loss: float
-    seconds: float
-
-
-def ended_runs(name: str, trials: Sequence[FrozenTrial], is_fresh: bool) -> list[Run]:
+def ended_runs(name: str, trials: Sequence[FrozenTrial], is_fresh: bool) -> list[SearchRun]:
     runs = []
     for trial in (trial for trial in trials if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)):
         loss, notes = math.inf if trial.value is None else trial.value, trial.user_attrs
         outcome = "pruned" if trial.state == TrialState.PRUNED else "finished" if loss < math.inf else "diverged"
         seconds = trial.duration.total_seconds() if trial.duration else 0.0
-        runs.append(Run(name, trial.number, notes["settings"], notes["seed"], is_fresh, outcome, loss, seconds))
+        runs.append(SearchRun(name, trial.number, notes["settings"], notes["seed"], is_fresh, outcome, loss, seconds))
     return runs
-
-
-def best_of(runs: Sequence[Run]) -> Run | None:
-    return min((run for run in runs if run.outcome == "finished"), key=lambda run: run.loss, default=None)
 
 
 def sweep_size(trials: int) -> int:

@@ -11,7 +11,8 @@ import optuna
 from optuna.trial import Trial, TrialState
 
 from .candidates import Candidate
-from .runs import Objective, Run, best_of, choose_settings, ended_runs, loss_of, sweep_size
+from .result import SearchRun, best_of
+from .runs import Objective, choose_settings, ended_runs, loss_of, sweep_size
 from .search import Search
 from .store import give_up_dead_runs, slots_of, this_worker
 
@@ -29,9 +30,9 @@ class _Stage(NamedTuple):
     candidate: Candidate
     study: optuna.Study
     budget: int
-    repeats: Run | None = None
+    repeats: SearchRun | None = None
 
-    def ended(self) -> list[Run]:
+    def ended(self) -> list[SearchRun]:
         return ended_runs(self.candidate.name, self.study.get_trials(deepcopy=False), self.repeats is not None)
 
 
@@ -56,7 +57,7 @@ class Worker:
                 stages.append(_Stage(candidate, study, self._search.seeds, best))
         return stages
 
-    def ended_runs(self) -> list[Run]:
+    def ended_runs(self) -> list[SearchRun]:
         return [run for stage in self._stages() for run in stage.ended()]
 
     def work(self, objective: Objective, after_each: Callable[[], bool]) -> None:

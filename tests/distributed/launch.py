@@ -1,6 +1,7 @@
 """Starts the ranks, and runs the scenarios on each in order."""
 
 import datetime
+import faulthandler
 import sys
 import warnings
 from pathlib import Path
@@ -58,6 +59,7 @@ SCENARIOS = {
 
 
 def run_rank(rank, size, folder):
+    faulthandler.enable()
     warnings.simplefilter("ignore")
     if not FSDP2_KNOWS_CPU:
         torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
@@ -66,6 +68,7 @@ def run_rank(rank, size, folder):
     for scenario in SCENARIOS[size]:
         scenario(folder)
         (folder / f"{scenario.__name__}.{rank}").touch()
+    dist.barrier()  # so that no rank closes its sockets while another still uses them
     dist.destroy_process_group()
 
 

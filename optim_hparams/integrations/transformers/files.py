@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from accelerate.utils import load_fsdp_optimizer
 
-from ..._errors import ConfigError
 from ...migrate.state_dicts import is_our_scheduler
 from ...recipe import Recipe
 
@@ -46,14 +45,7 @@ def load_optimizer(trainer: Any, checkpoint: str) -> None:
 
 def save_recipe(recipe: Recipe, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "recipe.yaml").write_text(_as_yaml(recipe), encoding="utf-8")
-
-
-def _as_yaml(recipe: Recipe) -> str:
-    try:
-        return recipe.to_yaml()
-    except ConfigError:  # it holds a dataclass that is not registered, which must not stop a checkpoint
-        return f"# {recipe!r}\n"
+    (folder / "recipe.yaml").write_text(str(recipe), encoding="utf-8")
 
 
 def describe_recipe(card: Path, recipe: Recipe) -> None:
@@ -64,6 +56,6 @@ def describe_recipe(card: Path, recipe: Recipe) -> None:
     def entry(match: re.Match[str]) -> str:
         return f"- {match[1]}: {facts[match[1]]}\n" if match[1] in facts else ""
 
-    text, yaml = _FROM_ARGUMENTS.sub(entry, card.read_text(encoding="utf-8")), _as_yaml(recipe)
+    text, yaml = _FROM_ARGUMENTS.sub(entry, card.read_text(encoding="utf-8")), str(recipe)
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", yaml)))  # which the user's text cannot close
     card.write_text(f"{text}\n### optim_hparams recipe\n\n{fence}yaml\n{yaml}{fence}\n", encoding="utf-8")
