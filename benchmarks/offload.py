@@ -21,7 +21,7 @@ _SHARE_OF_LINK, _ROUNDS = 0.9, 7
 def _both_ways(size: int) -> Step:
     """Copies of `size` bytes in each direction at once."""
     on_host = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
-    on_device, streams = [own.cuda() for own in on_host], [torch.cuda.Stream() for _ in range(2)]
+    on_device, streams = [tensor.cuda() for tensor in on_host], [torch.cuda.Stream() for _ in range(2)]
 
     def step() -> None:
         for stream, target, source in zip(streams, (on_device[0], on_host[1]), (on_host[0], on_device[1])):
@@ -67,16 +67,21 @@ def compare(device: str) -> str:
     for state_dtype in ("fp32", "8bit"):
         optimizer = optim.AdamW(tensors.params, state_dtype=state_dtype, offload=True)
         optimizer.step()
-        held = (own for state in optimizer.state.values() for own in dict.values(state) if type(own) is torch.Tensor)
+        held = (
+            tensor
+            for state in optimizer.state.values()
+            for tensor in dict.values(state)
+            if type(tensor) is torch.Tensor
+        )
         steps[f"ours, {state_dtype} state"] = optimizer.step
-        links[f"ours, {state_dtype} state"] = _both_ways(sum(own.nbytes for own in held if own.is_pinned()))
+        links[f"ours, {state_dtype} state"] = _both_ways(sum(tensor.nbytes for tensor in held if tensor.is_pinned()))
     with _fsdp2() as fsdp2:
         steps |= {"torchao's CPUOffloadOptimizer": _torchao(), "FSDP2's CPUOffloadPolicy": fsdp2}
         in_turn(steps, device, 1, tensors.next_gradients)
         times, copies = in_turn(steps, device, _ROUNDS, tensors.next_gradients), in_turn(links, device, _ROUNDS)
     shares = {name: statistics.median(copies[name]) / statistics.median(times[name]) for name in links}
     rows = (
-        [name, milliseconds(own), judged(shares[name], _SHARE_OF_LINK) if name in shares else ""]
-        for name, own in times.items()
+        [name, milliseconds(seconds), judged(shares[name], _SHARE_OF_LINK) if name in shares else ""]
+        for name, seconds in times.items()
     )
     return table("AdamW with offloaded state, large", ["", "ms", "share of the link's two-way speed"], rows)

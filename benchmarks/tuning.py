@@ -23,7 +23,7 @@ def _mean_loss(lr: float, width: int, with_mup: bool, seed: int, device: str) ->
     """Over the whole run, which is far less noisy than at its end."""
     torch.manual_seed(seed)
     task = (digits.mup_mlp if with_mup else digits.mlp)(width)
-    model, (inputs, targets) = task.model.to(device), (own.to(device) for own in task.train_data.tensors)
+    model, (inputs, targets) = task.model.to(device), (tensor.to(device) for tensor in task.train_data.tensors)
     recipe = Recipe.load(_MUP, {"peak": lr, "width": width if with_mup else 64})
     optimizer, scheduler = recipe.build(model, steps_per_epoch=len(inputs) // _BATCH)
     losses = []
@@ -69,7 +69,9 @@ def untuned(device: str) -> str:
             recipe, built = Recipe(optimizer, scheduler=scheduler, kernel={"state_dtype": state_dtype}), []
             make_update = functools.partial(_make_update, recipe, built)
             losses = [f"{held_out_loss(make_update, torch.float32, seed, device):.3f}" for seed in range(_SEEDS)]
-            estimates = [f"{own.param_groups[0]['d']:.2e}" for own in built if "d" in own.param_groups[0]]
+            estimates = [
+                f"{optimizer.param_groups[0]['d']:.2e}" for optimizer in built if "d" in optimizer.param_groups[0]
+            ]
             rows.append([*optimizer, state_dtype, ", ".join(losses), ", ".join(estimates)])
             print(*rows[-1], file=sys.stderr, flush=True)
     return table("Held-out loss on text, without tuning", ["", "state", "three seeds", "the last d"], rows)

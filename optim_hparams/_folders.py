@@ -30,7 +30,8 @@ PART_PREFIX = "data-"  # of the subfolders that hold the tensors
 
 
 class Folder:
-    """
+    """A distributed checkpoint that has been opened and found whole.
+
     Attributes:
         entries: What torch notes of each, by its path.
     """

@@ -18,6 +18,8 @@ _JUST_ABOVE_ZERO, _JUST_BELOW_ONE = math.nextafter(0.0, 1.0), math.nextafter(1.0
 
 
 class Range(NamedTuple):
+    """The values that a setting may take, both ends included."""
+
     least: float = 0.0
     most: float = _LARGEST
     optional: bool = False  # whether None is allowed too

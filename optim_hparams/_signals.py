@@ -16,7 +16,7 @@ _Action = ctypes.c_int64 * 64  # room for any system's `struct sigaction`, which
 
 
 class uninterrupted:
-    """Call the Python handlers of signals that arrive inside only on the way out."""
+    """A block that signals cannot interrupt: their Python handlers are called when it ends."""
 
     def __enter__(self) -> None:
         self._held: list[tuple[int, Any, Any]] = []

@@ -28,7 +28,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 class untraced:
-    """Inside, autograd records nothing, and new tensors are real even under a fake mode.
+    """A block in which autograd records nothing, and new tensors are real even under a fake mode.
 
     `torch.no_grad` and its like would take a twentieth of a small model's step.
     """
@@ -112,7 +112,7 @@ def torch_guards_work() -> bool:
 
 
 def make_guard(tensors: Sequence[Tensor]) -> Any:
-    """Its `check` tells whether other tensors have these types, devices, dtypes, shapes, strides and lazy flags.
+    """A guard whose `check` tells whether other tensors have these types, devices, dtypes, shapes, strides and flags.
 
     It keeps none of them alive.
     """
@@ -152,7 +152,7 @@ def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:
 
 
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
-    """It stays the same dict when moving the module replaces its buffers."""
+    """The module's dict of buffers, which stays the same object when moving the module replaces them."""
     return module._buffers
 
 

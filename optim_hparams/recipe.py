@@ -27,9 +27,9 @@ from .hparams import ClipHparams, KernelHparams, OptimizerHparams, ParamGroupsHp
 from .hparams import optimizer_registry as registry
 from .hparams.assembly import as_in_a_rule, assemble, clip_for
 from .hparams.base import from_data
+from .hparams.catalog import RegistryCatalog
 from .hparams.clip import read_clip, write_clip
 from .hparams.groups import Grouping, write_groups
-from .hparams.lookup import Lookup
 from .hparams.memory import precision_of, state_bytes
 from .hparams.oversights import warn_if_lr_reaches_few, watch_for_oversights
 from .hparams.schedule import standard_time
@@ -130,11 +130,11 @@ class Recipe:
             ConfigError: With the file, line and key of whatever is wrong.
         """
         source = source.to_dict() if isinstance(source, Recipe) else source
-        return cls._from_reading(reading.read(source, overrides, Lookup(), section, dialect, ignore))
+        return cls._from_reading(reading.read(source, overrides, RegistryCatalog(), section, dialect, ignore))
 
     @classmethod
-    def _from_reading(cls, read: reading.Reading) -> Recipe:
-        with _placed(read.sections):
+    def _from_reading(cls, read: reading.ParsedSource) -> Recipe:
+        with locating_errors(read.sections):
             recipe = cls(**read.sections.plain())
         recipe._written = read.sections
         if read.warning:
@@ -144,7 +144,7 @@ class Recipe:
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
         """Give `parser` the flags `-f`, `--section` and `--dialect`, and every override."""
-        arguments.add_arguments(parser, Lookup())
+        arguments.add_arguments(parser, RegistryCatalog())
 
     @classmethod
     def from_args(cls, args: argparse.Namespace, *, ignore: Iterable[str] = (), section: str | None = None) -> Recipe:
@@ -174,9 +174,9 @@ class Recipe:
         rules = sections["param_groups"]["rules"].values()
         for rule in rules:
             rule.update({key: flat.UNSET for key, value in rule.items() if value is None})
-        for name, fields in (pair for own in (sections, *rules) for pair in own.get("optimizer", {}).items()):
+        for name, fields in (pair for holder in (sections, *rules) for pair in holder.get("optimizer", {}).items()):
             with_default = (
-                key for key, field in Lookup().fields("optimizer", name).items() if field.default is not None
+                key for key, field in RegistryCatalog().fields("optimizer", name).items() if field.default is not None
             )
             fields.update({key: flat.UNSET for key in with_default if fields[key] is None})
         return dict(flat.flattened(sections))
@@ -197,7 +197,7 @@ class Recipe:
 
     def plan(self, model: Modules) -> Plan:
         """Each parameter's lr and decay, and why. It changes nothing, and takes a model on the meta device."""
-        with _placed(self._written):
+        with locating_errors(self._written):
             return self._plan(model)[0]
 
     def build(
@@ -239,7 +239,7 @@ class Recipe:
         given_groups: Groups = (),
         across: ProcessGroup | str | None = None,
     ) -> tuple[ClippingOptimizer, Scheduler]:
-        with _placed(self._written):
+        with locating_errors(self._written):
             plan, grouping = self._plan(model, given_groups)
             times = self._timetable(self._clock(clock))
             if clock.total_steps is None and self.max_duration is not None:
@@ -251,7 +251,7 @@ class Recipe:
                 with under("resume"):
                     optimizer._resume_policy = choose("source of hyperparameters", resume, ("checkpoint", "config"))
             if isinstance(optimizer, ClippingOptimizer):
-                optimizer._learn_of(as_module(model))
+                optimizer._attach_model(as_module(model))
                 optimizer._rule_optimizers = as_in_a_rule(grouping.optimizers)
             scheduler = times.scheduler(optimizer, labels_of(plan), "scheduler")
         for planned in plan.values():
@@ -263,13 +263,13 @@ class Recipe:
     def _build_for_trainer(
         self, model: Modules, sizes: Mapping[str, Any], resume: str | None
     ) -> tuple[ClippingOptimizer, Scheduler]:
-        """For a trainer that knows the run's length, and that logs the gradient norm."""
+        """`build`, for a trainer that knows the run's length and logs the gradient norm."""
         if sizes["total_steps"] is not None and self.max_duration is not None:
             with suppress(ConfigError):  # it may need a size that the trainer does not know
-                own = self._clock(Clock(**{**sizes, "total_steps": None})).total_steps
-                if own != sizes["total_steps"]:
+                configured = self._clock(Clock(**{**sizes, "total_steps": None})).total_steps
+                if configured != sizes["total_steps"]:
                     message = f"the trainer's {sizes['total_steps']} steps replace the recipe's max_duration"
-                    warnings.warn(f"{message} of {self.max_duration}, which is {own} steps", stacklevel=3)
+                    warnings.warn(f"{message} of {self.max_duration}, which is {configured} steps", stacklevel=3)
         optimizer, scheduler = self._build(model, Clock(**sizes), resume, always_ours=True)
         optimizer._reports_norm, optimizer._hparams_keyword = True, "resume"
         return optimizer, scheduler
@@ -323,7 +323,7 @@ def labels_of(plan: Plan) -> list[list[str]]:
 
 
 @contextmanager
-def _placed(sections: Node | None) -> Iterator[None]:
+def locating_errors(sections: Node | None) -> Iterator[None]:
     """Give a ConfigError that is raised inside the place where its key was written."""
     try:
         yield

@@ -29,11 +29,13 @@ def table_width(kernel_pass: Pass) -> int:
 
 
 class KernelBackend(Backend):
+    """A back end that compiles each pass to one kernel, which finds its tensors in a table of addresses."""
+
     tile_columns: int
 
     @abstractmethod
     def chunk_size(self, kernel_pass: Pass) -> int:
-        """In elements."""
+        """How many elements one thread or GPU program takes at a time."""
 
     @abstractmethod
     def starter(self, kernel_pass: Pass, table: np.ndarray, batch: Batch, ledger: Ledger) -> Callable[[], None]:

@@ -42,7 +42,7 @@ class Batch(NamedTuple):
         return self._replace(shapes=self.shapes[indices], ledger_rows=self.ledger_rows[indices], addresses=addresses)
 
     def over(self, per: Per) -> Batch:
-        """As a pass over rows, columns or matrices sees it."""
+        """This batch, with the shapes that a pass over rows, columns or matrices sees."""
         if per == Per.ELEMENT:
             return self
         matrices, within = self.sizes(per & Per.MATRIX), self.sizes(per & ~Per.MATRIX)
@@ -60,7 +60,7 @@ class Scratch:
         self.addresses = start + (np.cumsum(sizes) - sizes) * dtype.itemsize
 
     def split(self) -> Sequence[Tensor]:
-        """Call it once. Where there are no addresses, views may be unsound too, so each piece is a new tensor."""
+        """Each parameter's piece. Call it once: on a device without addresses, it makes new tensors and not views."""
         with torch.inference_mode(False):
             sizes = self._sizes.tolist()
             return self._memory.split(sizes) if self._has_addresses else list(map(self._memory.new_empty, sizes))
@@ -78,6 +78,8 @@ class Launch(ABC):
 
 
 class Backend(ABC):
+    """A way to run passes and tallies: the CPU kernel, Triton, or plain torch operations."""
+
     name: ClassVar[str]
 
     def ledger_device(self, device: torch.device) -> torch.device | None:

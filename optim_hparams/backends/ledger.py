@@ -29,8 +29,8 @@ class Ledger:
     def upload(self) -> None:
         """Hand over what the host has written."""
 
-    def start_reading(self) -> Reading:
-        return Reading(self.numbers.copy())
+    def start_readback(self) -> Readback:
+        return Readback(self.numbers.copy())
 
     def proceeds(self) -> bool | Tensor:
         """Whether the step goes ahead, without waiting for a device."""
@@ -66,7 +66,7 @@ class DeviceLedger(Ledger):
         if not self._copies:
             with torch.inference_mode(False):  # later steps write to it in any mode
                 self._memory = torch.empty(size, dtype=torch.int64, device=self.device)
-                self._copies = [self._memory[at : at + own.size] for at, own in zip(self._starts, self._arrays)]
+                self._copies = [self._memory[at : at + array.size] for at, array in zip(self._starts, self._arrays)]
                 self._copies[0] = self._copies[0].view(torch.float64).view(self.numbers.shape)
         # Fresh pinned memory each time: the last step's copy may still be in flight.
         message = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=self.device.type == "cuda")
@@ -75,21 +75,21 @@ class DeviceLedger(Ledger):
             words[start : start + array.size] = array.ravel()
         self._memory.copy_(message, non_blocking=True)
 
-    def start_reading(self) -> Reading:
+    def start_readback(self) -> Readback:
         is_gpu = self.device.type == "cuda"
         copy = torch.empty(self.numbers.shape, dtype=torch.float64, device="cpu", pin_memory=is_gpu)
         copy.copy_(self.tensor, non_blocking=True)
         if not is_gpu:
-            return Reading(copy.numpy())
+            return Readback(copy.numpy())
         event = torch.cuda.Event()
         event.record(torch.cuda.current_stream(self.device))
-        return Reading(copy.numpy(), event)
+        return Readback(copy.numpy(), event)
 
     def proceeds(self) -> Tensor:
         return self.tensor[0, PROCEED] != 0
 
 
-class Reading:
+class Readback:
     """A ledger's numbers on their way to the host."""
 
     def __init__(self, numbers: np.ndarray, event: torch.cuda.Event | None = None) -> None:
@@ -100,7 +100,7 @@ class Reading:
         return self._event is not None
 
     def wait(self) -> np.ndarray:
-        """It waits for what the device had been given when the reading began, and for nothing later."""
+        """The numbers. This waits for the work that the device had when the copy began, and for nothing later."""
         if self._event is not None:
             self._event.synchronize()
             self._event = None

@@ -34,7 +34,9 @@ class Runner:
         self._scratch = {name: Scratch(batch.sizes(per), real, batch.device) for name, per in program.scratch.items()}
         addresses = {name: scratch.addresses for name, scratch in self._scratch.items()}
         batch = batch._replace(addresses={**batch.addresses, **addresses})
-        self._stages = [[backend.prepare(own, batch, ledger) for own in stage.kernels] for stage in program.stages]
+        self._stages = [
+            [backend.prepare(kernel, batch, ledger) for kernel in stage.kernels] for stage in program.stages
+        ]
         for column, function in program.shape_numbers.items():
             ledger.numbers[batch.ledger_rows, column] = np.fromiter(map(function, whole_shapes), np.float64)
 
@@ -44,7 +46,7 @@ class Runner:
                 launch.locate(addresses)
 
     def run_stage(self, number: int, tensors: Tensors) -> None:
-        """Its kernels. Any matrix calls are left to the caller."""
+        """Run one stage's kernels. Any matrix calls are left to the caller."""
         tensors = {**tensors, **self._scratch_pieces} if self._takes_tensors else tensors
         for launch in self._stages[number]:
             launch.run(tensors)

@@ -79,7 +79,7 @@ def _check_tally(backend: KernelBackend, tally: Tally, device: torch.device, ran
     ledger.upload()
     launch.run({})
     reference.tally(tally, expected, ledger_rows)
-    _compare(ledger.start_reading().wait(), expected, 0.0)
+    _compare(ledger.start_readback().wait(), expected, 0.0)
 
 
 def _check_pass(backend: KernelBackend, kernel_pass: Pass, device: torch.device, random: np.random.Generator) -> None:
@@ -99,12 +99,12 @@ def _check_pass(backend: KernelBackend, kernel_pass: Pass, device: torch.device,
         for n, operand in enumerate(kernel_pass.operands)
     }
     scratch = {
-        own.into: Scratch(batch.sizes(own.per), kernel_pass.real, device)
-        for own in kernel_pass.sums
+        summed.into: Scratch(batch.sizes(summed.per), kernel_pass.real, device)
+        for summed in kernel_pass.sums
         if kernel_pass.is_tiled
     }
-    batch = batch._replace(addresses={name: own.addresses for name, own in scratch.items()})
-    ledger = backend.run_once(kernel_pass, tensors, batch, numbers.copy()).start_reading().wait()
+    batch = batch._replace(addresses={name: memory.addresses for name, memory in scratch.items()})
+    ledger = backend.run_once(kernel_pass, tensors, batch, numbers.copy()).start_readback().wait()
     with np.errstate(all="ignore"):
         right_sums = [
             reference.run(
@@ -121,7 +121,7 @@ def _check_pass(backend: KernelBackend, kernel_pass: Pass, device: torch.device,
 
 
 def _joined(tensors: Sequence[Tensor]) -> np.ndarray:
-    """Not by torch, whose threads would never return in a forked process."""
+    """The tensors end to end. NumPy joins them, since torch's threads would never return in a forked process."""
     return np.concatenate([tensor.cpu().numpy() for tensor in tensors])
 
 

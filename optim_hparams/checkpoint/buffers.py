@@ -13,11 +13,11 @@ from ..migrate.state_dicts import is_not_saved
 from ..params.naming import listing
 from .format import Group
 from .matching import match_buffers
-from .restorer import Request
+from .restorer import LoadRequest
 
 
 def take_buffer_averages(
-    checkpoint: Mapping[str, Any], saved_groups: list[Group], request: Request
+    checkpoint: Mapping[str, Any], saved_groups: list[Group], request: LoadRequest
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The checkpoint without them, and copies of those that fit today's buffers, under today's keys."""
     states = dict(checkpoint["state"])

@@ -64,7 +64,7 @@ def save_checkpoint(
 
 
 def _unshared_names(optimizer: Any, names: Mapping[Tensor, str]) -> set[str]:
-    """Those of plain tensors that have other values on other ranks, as the optimizer's `clip.across` tells."""
+    """The names of plain tensors that differ between ranks, as the optimizer's `clip.across` tells."""
     if (clip := getattr(optimizer, "clip", None)) is None or getattr(clip, "across", None) is None:
         return set()
     if clip.process_group is not None and 0 not in dist.get_process_group_ranks(clip.process_group):
@@ -148,7 +148,7 @@ def _read_weights(saved: Folder, live: Mapping[str, Any], on_any_rank: set[str])
 
 
 def _to_fill(saved: Folder, path: EntryPath, param: Any) -> Any:
-    """On the host. What has a parameter's shape is also sharded like it, and has its order in memory."""
+    """A CPU tensor to read an entry into. If it has a parameter's shape, it is sharded and laid out like that."""
     entry: Any = saved.entries[path]
     if not (saved.is_tensor(path) and isinstance(param, Tensor) and entry.size == param.shape):
         return saved.empty(path)
@@ -194,7 +194,7 @@ def _read_optimizer(saved: Folder, optimizer: Optimizer, model: nn.Module) -> di
 
 
 def _saved_places(groups: Any, names: Iterable[str]) -> dict[str, tuple[Group, str]]:
-    """By name, each saved parameter's group and its key in the state. Without saved names, they are in this order."""
+    """Each saved parameter's group and state key, by name. If no names were saved, `names` gives the order."""
     found, by_position = {}, iter(names)
     for group in distinct_groups(groups) if isinstance(groups, dict) else groups:
         keys = group.get("params", [])
@@ -236,7 +236,7 @@ def _unflattened(paths: Collection[EntryPath]) -> dict[EntryPath, EntryPath]:
 
 
 def _names_of_params(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
-    """In the optimizer's order."""
+    """The model's name for each of the optimizer's parameters, in the optimizer's order."""
     known = {param: without_wrappers(name) for name, param in model.named_parameters()}
     params = [param for group in optimizer.param_groups for param in group["params"]]
     if any(map(is_flattened_by_fsdp1, params)) or hasattr(optimizer, "consolidate_state_dict"):

@@ -15,7 +15,7 @@ from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_keys, eight_bit_names
 from ..params.naming import listing
 from ..schedules.fields import UNSCHEDULED
 
-MEMBERS_OWN_KEYS = "members"  # for what another library's optimizer saves beside `state` and `param_groups`
+MEMBER_EXTRAS = "members"  # for what another library's optimizer saves beside `state` and `param_groups`
 
 Group = dict[str, Any]
 

@@ -39,7 +39,7 @@ from ..params.state import (
 from ..schedules.fields import UNSCHEDULED, unscheduled
 from ..step.binding import Method
 from .format import Group
-from .restorer import Misfit, Request, Restorer, Source, Staged
+from .restorer import LoadRequest, Restorer, SavedGroup, Staged, StateMismatch
 
 # Another library's groups may lack these, and the add-ons.
 _OPTIONAL = ("maximize", "decoupled_weight_decay", "foreach", "fused", "capturable", "differentiable")
@@ -59,7 +59,8 @@ class _Expected(NamedTuple):
 
 
 class FusedRestorer(Restorer):
-    """
+    """Checks and converts a checkpoint for one fused optimizer.
+
     Args:
         check: Gives a group's settings as the step reads them, or raises.
         shared: The settings that all groups agree on.
@@ -71,7 +72,9 @@ class FusedRestorer(Restorer):
     ) -> None:
         super().__init__(optimizer)
         self._shared, self._add_ons, self._optional = shared, add_ons, (*_OPTIONAL, *add_ons)
-        self._settings: dict[int, tuple[Source, Group]] = {}  # by the source's id, which stays its own while it is here
+        self._settings: dict[
+            int, tuple[SavedGroup, Group]
+        ] = {}  # by the source's id, which stays its own while it is here
         self._expected: dict[Hashable, _Expected] = {}
         self._method, self._name, self._check = method, method.owner, check
         self._style_of: Callable[[Group], str] = optimizer.decay_style_of
@@ -79,14 +82,14 @@ class FusedRestorer(Restorer):
         self._to_pin: list[tuple[Tensor, str, Callable[[Pinned], Group]]] = []
         self._pinned_sizes: list[Size] = []
 
-    def read_group(self, saved: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
+    def read_group(self, saved: Group, sample: Mapping[str, Any], current: Group, request: LoadRequest) -> SavedGroup:
         if saved.get("rule") != current["rule"] and fold(saved.get("rule")) == fold(current["rule"]):
             # The class that this one stands in for, inside a recipe. The tag is its name.
             saved = {key: value for key, value in saved.items() if key != "rule"}
         self.check_tag(saved, current)
         saved = {key: value for key, value in saved.items() if value is not self._add_ons.get(key, ...)}
         if "rule" in saved:
-            source = Source(self._read_tagged(plain(saved), current, request))
+            source = SavedGroup(self._read_tagged(plain(saved), current, request))
         else:
             source = self._read_untagged(plain(saved), sample, current, request)
         storage = {key: current[key] for key in ("params", *STORAGE_KEYS) if key in current}
@@ -106,7 +109,7 @@ class FusedRestorer(Restorer):
             )
         return source._replace(group={**saved, "decay_style": ours}, progress=progress)
 
-    def _read_tagged(self, saved: Group, current: Group, request: Request) -> Group:
+    def _read_tagged(self, saved: Group, current: Group, request: LoadRequest) -> Group:
         expected = [*self.optimizer.defaults, *_OURS]
         if lacking := [key for key in expected if key not in saved and key not in self._optional]:
             request.notes.append(f"the checkpoint lacks {', '.join(lacking)}, so the configured values stay")
@@ -115,7 +118,9 @@ class FusedRestorer(Restorer):
                 raise ValueError(f"the checkpoint's `{UNSCHEDULED}` has {field}, but its group lacks `{key}`")
         return {"lr": current["lr"], **saved}
 
-    def _read_untagged(self, given: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
+    def _read_untagged(
+        self, given: Group, sample: Mapping[str, Any], current: Group, request: LoadRequest
+    ) -> SavedGroup:
         defaults, foreign = self.optimizer.defaults, by_checkpoint(self._method.rule.name, given, sample)
         saved = foreign.settings(given) if foreign else dict(given)
         optional = (*self._optional, *foreign.attributes, *foreign.unsaved) if foreign else self._optional
@@ -123,7 +128,7 @@ class FusedRestorer(Restorer):
         odd = [key for key in _TELLTALE if key in saved and key not in defaults]
         if lacking or odd:
             clues = [f"{verb} {', '.join(keys)}" for verb, keys in (("lack", lacking), ("have", odd)) if keys]
-            raise Misfit(f"the checkpoint is not from {self._name}: its groups {' and '.join(clues)}")
+            raise StateMismatch(f"the checkpoint is not from {self._name}: its groups {' and '.join(clues)}")
         if foreign and saved.get("clip") is not None and request.clip is None:
             clip = saved["clip"]
             request.notes.append(f"{foreign.library}'s optimizer also clipped the global norm: set clip={clip} here")
@@ -131,9 +136,9 @@ class FusedRestorer(Restorer):
             raise ValueError("the checkpoint's `lr` is None")
         saved["decay_lr"] = float(saved["lr"] if saved.get("initial_lr") is None else saved["initial_lr"])
         self._read_decay_style(saved, current, request)
-        return Source(saved, functools.partial(foreign.state, group=given) if foreign else dict)  # type: ignore[call-arg]
+        return SavedGroup(saved, functools.partial(foreign.state, group=given) if foreign else dict)  # type: ignore[call-arg]
 
-    def _read_decay_style(self, saved: Group, current: Group, request: Request) -> None:
+    def _read_decay_style(self, saved: Group, current: Group, request: LoadRequest) -> None:
         decay = unscheduled(saved).get("weight_decay", 0)
         if self._style_of(current) == DECOUPLED:
             if decay != unscheduled(current).get("weight_decay", 0) and request.hparams is None:
@@ -148,7 +153,7 @@ class FusedRestorer(Restorer):
         if len({self._style_of({**current, "decoupled_weight_decay": on}) for on in (True, False)}) == 1:
             saved.pop("decoupled_weight_decay", None)  # it is no switch here
 
-    def _expected_of(self, param: Tensor, source: Source) -> _Expected:
+    def _expected_of(self, param: Tensor, source: SavedGroup) -> _Expected:
         method, group, defaults = self._method, source.group, self.optimizer.defaults
         if id(source) not in self._settings:
             self._settings[id(source)] = source, self._check({**defaults, **group})
@@ -162,7 +167,7 @@ class FusedRestorer(Restorer):
             self._expected[kind] = _Expected(settings, state_layouts(program.variant), needed, is_averaged)
         return self._expected[kind]
 
-    def read_state(self, saved: Mapping[str, Any], param: Tensor, source: Source, request: Request) -> Group:
+    def read_state(self, saved: Mapping[str, Any], param: Tensor, source: SavedGroup, request: LoadRequest) -> Group:
         method, group = self._method, source.group
         settings, layouts, needed, is_averaged = self._expected_of(param, source)
         entries = source.respell(as_stored(saved)).items()
@@ -184,7 +189,7 @@ class FusedRestorer(Restorer):
                 state |= self._placed(name, layout, param, held, settings)
         for name in rest.keys() - {"step"}:
             if "rule" not in group:
-                raise Misfit(f"it holds {name!r}, which {self._name} does not have: it is another optimizer's")
+                raise StateMismatch(f"it holds {name!r}, which {self._name} does not have: it is another optimizer's")
             state[name] = copy.deepcopy(rest[name])  # the user's own addition
         if steps and lacking:
             raise ValueError(f"it lacks {', '.join(lacking)}, which {self._name} needs")
@@ -258,7 +263,7 @@ def _check_saved(name: str, held: Mapping[str, Any], param: Tensor, shape: tuple
     if not isinstance(value, Tensor):
         raise ValueError(f"the saved {key!r} is {brief(value)}, and no tensor")
     if value.shape != shape:
-        raise Misfit(f"its shape is {tuple(param.shape)}, but the saved {key!r} has shape {tuple(value.shape)}")
+        raise StateMismatch(f"its shape is {tuple(param.shape)}, but the saved {key!r} has shape {tuple(value.shape)}")
     if name not in held:
         check_eight_bit(name, held)
     elif not (value.is_floating_point() or value.is_complex()) or (value.is_meta and not param.is_meta):

@@ -22,7 +22,7 @@ from ..step.pending import skipped_steps
 from .buffers import take_buffer_averages
 from .format import Group, saved_groups_of
 from .matching import Match, Saved, match_params
-from .restorer import Misfit, Request, Restorer, Source, Staged
+from .restorer import LoadRequest, Restorer, SavedGroup, Staged, StateMismatch
 
 # What describes the optimizer that is loading, not the run that was saved.
 _NEVER_RESTORED = (
@@ -43,12 +43,12 @@ def load_into(
     groups: Sequence[Group],
     state: MutableMapping[Any, Any],
     checkpoint: Mapping[str, Any],
-    request: Request,
-    recall: Callable[[Group, dict[str, Tensor]], None],
+    request: LoadRequest,
+    load_extra_state: Callable[[Group, dict[str, Tensor]], None],
 ) -> None:
     """`groups` and `state` are those of all the restorers' optimizers.
 
-    `recall` is given the first saved group, and the averages of the buffers.
+    `load_extra_state` is given the first saved group, and the averages of the buffers.
     """
     if request.hparams is not None:
         with under("hparams"):
@@ -65,7 +65,7 @@ def load_into(
         state.clear()
         for commit in commits:
             commit()
-        recall(next(iter(saved_groups), {}), buffer_averages)
+        load_extra_state(next(iter(saved_groups), {}), buffer_averages)
         _take_names(groups, saved_groups)
 
 
@@ -78,13 +78,13 @@ class _Reader:
         saved_groups: list[Group],
         groups: Sequence[Group],
         match: Match,
-        request: Request,
+        request: LoadRequest,
     ) -> None:
         states = checkpoint["state"]
         self._states, self._saved_groups, self._groups = states, saved_groups, groups
         self._match, self._request = match, request
         self._found = dict(zip((id(param) for group in groups for param in group["params"]), match.found))
-        self._misfits: dict[str, list[Tensor]] = {}  # each reason, with the parameters that start afresh for it
+        self._mismatches: dict[str, list[Tensor]] = {}  # each reason, with the parameters that start afresh for it
         of_params = {key for group in saved_groups for key in group["params"]}
         self._other_state = copy.deepcopy({key: value for key, value in states.items() if key not in of_params})
 
@@ -104,21 +104,21 @@ class _Reader:
 
     def _stage_states(
         self, restorer: Restorer, group: Group, entries: list[tuple[Tensor, Saved]], staged: Staged
-    ) -> Source | None:
-        """For parameters that were saved in one group. The result is that group, unless it is another optimizer's."""
+    ) -> SavedGroup | None:
+        """Stage the states of parameters that were saved in one group. Give that group, or None if it does not fit."""
         states = [self._state_of(param, entry) for param, entry in entries]
         saved_group, sample = self._saved_groups[entries[0][1].group], next(filter(None, states), {})
         try:
             source = restorer.read_group(saved_group, sample, group, self._request)
-        except Misfit as misfit:
-            self._start_afresh([param for param, _ in entries], misfit, "", self._rule_that_keeps(saved_group))
+        except StateMismatch as mismatch:
+            self._start_afresh([param for param, _ in entries], mismatch, "", self._rule_that_keeps(saved_group))
             return None
         for (param, _), saved in zip(entries, states):
             try:
                 if saved:
                     staged.state[param] = restorer.read_state(saved, param, source, self._request)
-            except Misfit as misfit:
-                self._start_afresh([param], misfit, self._cannot_load(param) if self._request.strict else "")
+            except StateMismatch as mismatch:
+                self._start_afresh([param], mismatch, self._cannot_load(param) if self._request.strict else "")
             except ValueError as error:
                 raise ValueError(f"{self._cannot_load(param)}{error}") from None
         return source
@@ -148,10 +148,10 @@ class _Reader:
                 return f"To keep those parameters where they were, end the recipe's group rules with `{rule}`. "
         return ""
 
-    def _start_afresh(self, params: Sequence[Tensor], misfit: Misfit, context: str, advice: str = "") -> None:
+    def _start_afresh(self, params: Sequence[Tensor], mismatch: StateMismatch, context: str, advice: str = "") -> None:
         if self._request.strict:
-            raise ValueError(f"{context}{misfit}. {advice}{_STRICT_ADVICE}") from None
-        self._misfits.setdefault(str(misfit), []).extend(params)
+            raise ValueError(f"{context}{mismatch}. {advice}{_STRICT_ADVICE}") from None
+        self._mismatches.setdefault(str(mismatch), []).extend(params)
 
     def leftovers(self) -> list[str]:
         """The warnings about state that is not loaded. With `strict=False` they are one."""
@@ -161,10 +161,10 @@ class _Reader:
         if self._match.unused:
             unused = listing(self._match.unused)
             notes.append(f"the checkpoint's state for {unused} belongs to no parameter and is dropped")
-        describe, misfits = functools.partial(describe_param, self._groups), list(self._misfits.items())
-        for why, params in misfits[:_MOST_REASONS]:
+        describe, mismatches = functools.partial(describe_param, self._groups), list(self._mismatches.items())
+        for why, params in mismatches[:_MOST_REASONS]:
             notes.append(f"{listing(params, describe)} will start fresh, since {why}")
-        if others := sum(len(params) for _, params in misfits[_MOST_REASONS:]):
+        if others := sum(len(params) for _, params in mismatches[_MOST_REASONS:]):
             notes.append(f"so will {others} more")
         return notes if self._request.strict or not notes else ["; ".join(notes)]
 
@@ -180,15 +180,15 @@ def _take_names(groups: Sequence[Group], saved_groups: Sequence[Group]) -> None:
 
 
 def _unsaved_group(current: Group, saved_groups: Sequence[Group]) -> Group:
-    """For an empty or new group. A scheduler that is built after the load needs `initial_lr` in every group."""
+    """The values for a group that the checkpoint lacks. A scheduler built after the load needs `initial_lr` in it."""
     if "initial_lr" not in current and any("initial_lr" in saved for saved in saved_groups):
         return {"initial_lr": copy.deepcopy(current["lr"])}
     return _at_the_same_point(current, saved_groups)
 
 
 def _at_the_same_point(current: Group, saved_groups: Sequence[Group]) -> Group:
-    """For a group that keeps its settings: the lr that is as far along the schedule as the checkpoint's."""
-    saved = next((own for own in saved_groups if own.get("initial_lr") and own.get("lr") is not None), None)
+    """The lr at the checkpoint's point of the schedule, for a group that keeps its own settings."""
+    saved = next((group for group in saved_groups if group.get("initial_lr") and group.get("lr") is not None), None)
     if saved is None or current.get("initial_lr") is None:
         return {}
     return {"lr": saved["lr"] * (float(current["initial_lr"]) / float(saved["initial_lr"]))}
@@ -199,10 +199,10 @@ def _base_lr(group: Group) -> float:
     return float(next((group[key] for key in ("decay_lr", "initial_lr", "lr") if group.get(key) is not None), 0.0))
 
 
-def _merge(current: Group, sources: list[Group], request: Request) -> Group:
+def _merge(current: Group, sources: list[Group], request: LoadRequest) -> Group:
     """The values to set in `current`, whose parameters were saved in the groups `sources`."""
     hparams, notes = request.hparams, request.notes
-    saved, *others = ({k: v for k, v in unscheduled(own).items() if k not in _NEVER_RESTORED} for own in sources)
+    saved, *others = ({k: v for k, v in unscheduled(source).items() if k not in _NEVER_RESTORED} for source in sources)
     if hparams != "config" and any(other.get(key) != saved[key] for other in others for key in saved):
         notes.append("a group joins parameters that were saved with different settings, so it keeps its own")
         hparams = "config"

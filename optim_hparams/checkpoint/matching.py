@@ -27,7 +27,9 @@ class Match(NamedTuple):
 def match_params(groups: Groups, saved_groups: Groups, rename: Callable[[str], str] | None) -> Match:
     """Groups without parameters do not count, on either side."""
     saved = [Saved(number, key) for number, group in enumerate(saved_groups) for key in group["params"]]
-    sizes, saved_sizes = ([len(own["params"]) for own in side if own["params"]] for side in (groups, saved_groups))
+    sizes, saved_sizes = (
+        [len(group["params"]) for group in side if group["params"]] for side in (groups, saved_groups)
+    )
     # torch.distributed.checkpoint keys the state by name, and leaves `param_names` as they were.
     keyed_by_name = bool(saved) and all(isinstance(entry.key, str) for entry in saved)
     names, saved_names = _names(groups), [entry.key for entry in saved] if keyed_by_name else _names(saved_groups)
@@ -75,7 +77,7 @@ def _renamed(saved_names: list[str] | None, rename: Callable[[str], str], has_na
 
 
 def _names(groups: Groups) -> list[str] | None:
-    """None unless every parameter has a name of its own."""
+    """The parameters' names, or None unless each has a distinct one."""
     names = [name for group in groups for name in group.get("param_names", ())]
     return names if len(set(names)) == len(names) == sum(len(group["params"]) for group in groups) else None
 
@@ -85,7 +87,7 @@ def _unwrapped(names: list[str]) -> list[str]:
 
 
 def _without_common_prefix(names: list[str]) -> list[str]:
-    """For a model that has become, or was, an attribute of another."""
+    """The names without a shared first part, for a model that has become, or was, an attribute of another."""
     names = _unwrapped(names)
     prefix = names[0].partition(".")[0] + "."
     return [name.removeprefix(prefix) for name in names] if all(name.startswith(prefix) for name in names) else names

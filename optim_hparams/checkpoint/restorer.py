@@ -14,12 +14,12 @@ from ..params.coded_state import for_users
 from .format import Group
 
 
-class Misfit(ValueError):
+class StateMismatch(ValueError):
     """The saved state is sound, but not for this parameter or this optimizer."""
 
 
 @dataclass
-class Request:
+class LoadRequest:
     """How one load was asked for, and what it has to tell the user."""
 
     hparams: str | None
@@ -36,7 +36,7 @@ class Request:
         return f". {text.format(self.keyword)}" if self.keyword else ""
 
 
-class Source(NamedTuple):
+class SavedGroup(NamedTuple):
     """A saved group."""
 
     group: Group  # in this optimizer's terms
@@ -53,15 +53,17 @@ class Staged(NamedTuple):
 
 
 class Restorer(ABC):
+    """Loads one optimizer's part of a checkpoint. `read_group` and `read_state` check it, and `prepare` applies it."""
+
     def __init__(self, optimizer: Any) -> None:
         self.optimizer: Optimizer = optimizer
 
     @abstractmethod
-    def read_group(self, saved: Group, sample: Mapping[str, Any], current: Group, request: Request) -> Source:
+    def read_group(self, saved: Group, sample: Mapping[str, Any], current: Group, request: LoadRequest) -> SavedGroup:
         """`sample` is the state of one of the saved group's parameters, or empty."""
 
     @abstractmethod
-    def read_state(self, saved: Mapping[str, Any], param: Tensor, source: Source, request: Request) -> Group:
+    def read_state(self, saved: Mapping[str, Any], param: Tensor, source: SavedGroup, request: LoadRequest) -> Group:
         """One parameter's state, checked."""
 
     def prepare(self, staged: Staged, checkpoint: Mapping[str, Any]) -> Callable[[], None]:
@@ -77,7 +79,7 @@ class Restorer(ABC):
 
     def check_tag(self, saved: Group, current: Group) -> None:
         if saved.get("rule", current["rule"]) != current["rule"]:
-            raise Misfit(
+            raise StateMismatch(
                 f"the checkpoint holds the state of {saved['rule']!r}, "
                 f"but {type(self.optimizer).__name__} runs the rule {current['rule']!r}"
             )

@@ -19,7 +19,7 @@ from ..params.eight_bit import eight_bit_keys, eight_bit_names
 from ..params.pinned import apart_from_its_slab
 from ..params.sharding import is_dtensor
 from ..params.state import as_floats
-from .format import MEMBERS_OWN_KEYS, Group, forms_in
+from .format import MEMBER_EXTRAS, Group, forms_in
 
 
 def fused_checkpoint(optimizer: Optimizer) -> dict[str, Any]:
@@ -47,15 +47,15 @@ def _to_save(state: Any, param: Any) -> Any:
 def _without_slabs(state: Any, param: Any) -> Any:
     if not (isinstance(state, Mapping) and isinstance(param, Tensor) and param.is_cuda):
         return state
-    offloaded = [key for key, own in state.items() if type(own) is Tensor and own.is_cpu and own.is_pinned()]
+    offloaded = [key for key, value in state.items() if type(value) is Tensor and value.is_cpu and value.is_pinned()]
     return {**state, **{key: apart_from_its_slab(state[key]) for key in offloaded}} if offloaded else state
 
 
 def keep_group_names(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Before the load of another library's optimizer, which replaces its groups with the saved ones."""
+    """A hook that keeps the groups' names, since another library's load replaces its groups with the saved ones."""
     groups = list(checkpoint.get("param_groups", ()))
-    for number, (own, saved) in enumerate(zip(optimizer.param_groups, groups)):
-        groups[number] = upgraded_group(saved) | {key: own[key] for key in ("name",) if key in own}
+    for number, (live, saved) in enumerate(zip(optimizer.param_groups, groups)):
+        groups[number] = upgraded_group(saved) | {key: live[key] for key in ("name",) if key in live}
     return {**checkpoint, "param_groups": groups}
 
 
@@ -74,15 +74,15 @@ def joined_checkpoint(members: Sequence[Optimizer], groups: Sequence[Group]) -> 
             packed_groups[id(group)] = {**packed, "params": numbers}
         joined["state"].update({renumbered.get(key, key): state for key, state in saved.pop("state").items()})
         if saved:
-            joined.setdefault(MEMBERS_OWN_KEYS, {})[member_number] = saved
+            joined.setdefault(MEMBER_EXTRAS, {})[member_number] = saved
     return {**joined, "param_groups": [packed_groups[id(group)] for group in groups]}
 
 
 @contextmanager
 def alone(member: Optimizer) -> Iterator[None]:
     """Show a member only its own part of the state that it shares with others."""
-    shared, own = member.state, {id(param) for group in member.param_groups for param in group["params"]}
-    mine = {key: value for key, value in shared.items() if not isinstance(key, Tensor) or id(key) in own}
+    shared, param_ids = member.state, {id(param) for group in member.param_groups for param in group["params"]}
+    mine = {key: value for key, value in shared.items() if not isinstance(key, Tensor) or id(key) in param_ids}
     member.state = defaultdict(dict, {key: copy.copy(value) for key, value in mine.items()})
     try:
         yield

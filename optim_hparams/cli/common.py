@@ -12,8 +12,8 @@ from rich.text import Text
 
 from .._decode import as_list
 from .._errors import printable
-from ..config.reading import Reading, leading_keys, read
-from ..hparams.lookup import Lookup
+from ..config.reading import ParsedSource, leading_keys, read
+from ..hparams.catalog import RegistryCatalog
 from ..recipe import Recipe
 
 
@@ -38,20 +38,22 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def name_of_run(args: argparse.Namespace) -> str:
-    """That of its last file."""
+    """The name of the last recipe file, without its suffix."""
     return Path(as_list(args.recipe_file or "run")[-1]).stem
 
 
 def overrides_of(args: argparse.Namespace) -> list[str]:
     overrides = list(args.recipe_overrides)
-    if getattr(args, "batch_size", None) is not None and "batchsize" in leading_keys(args.recipe_file or {}, Lookup()):
+    if getattr(args, "batch_size", None) is not None and "batchsize" in leading_keys(
+        args.recipe_file or {}, RegistryCatalog()
+    ):
         overrides.append(f"batch_size={args.batch_size}")  # so that what the file computes from it follows the flag
     return overrides
 
 
-def read_recipe(args: argparse.Namespace) -> Reading:
+def read_recipe(args: argparse.Namespace) -> ParsedSource:
     source, overrides = args.recipe_file or {}, overrides_of(args)
-    return read(source, overrides, Lookup(), args.recipe_section, args.recipe_dialect, args.ignore)
+    return read(source, overrides, RegistryCatalog(), args.recipe_section, args.recipe_dialect, args.ignore)
 
 
 def positive(text: str) -> int:

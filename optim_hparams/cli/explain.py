@@ -11,7 +11,7 @@ from torch import nn
 
 from .._errors import ConfigError, printable, under
 from ..config.dialects.view import View
-from ..recipe import Recipe, _placed
+from ..recipe import Recipe, locating_errors
 from ..schedules.time import Clock
 from ..trainer.loop import DEFAULT_DURATION
 from ..trainer.settings import Settings
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
     sizes = {name: getattr(args, name) for name in _SIZES if getattr(args, name) is not None}
     if isinstance(made, Task):  # as `train` would run it
         sizes, recipe.max_duration = settings.sizes(made) | sizes, recipe.max_duration or DEFAULT_DURATION
-    with _placed(recipe._written):
+    with locating_errors(recipe._written):
         clock = recipe._clock(Clock(**sizes))
         if clock.total_steps is None:
             raise ConfigError("--plot needs the run's length: pass --total-steps, or set max_duration")

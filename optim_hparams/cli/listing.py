@@ -6,15 +6,15 @@ import argparse
 
 from ..hparams import optimizer_registry, scheduler_registry
 from ..hparams.base import annotations_of
-from ..hparams.lookup import Lookup
+from ..hparams.catalog import RegistryCatalog
 from ..hparams.other_libraries import LEFT_OUT
 from .common import print_table
 
 
 def run(args: argparse.Namespace) -> None:
-    lookup = Lookup()
+    catalog = RegistryCatalog()
     optimizers = (
-        (key, lookup.source(key), "yes" if cls._is_fused() else "no", ", ".join(annotations_of(cls)))
+        (key, catalog.source(key), "yes" if cls._is_fused() else "no", ", ".join(annotations_of(cls)))
         for key, cls in optimizer_registry.items()
     )
     print_table(("optimizer", "source", "fused", "fields"), optimizers)

@@ -59,16 +59,21 @@ def plot_schedules(path: str, plan: Plan, clip: ClipHparams | None, times: Timet
     groups, labels = [{**group.optimizer.settings, **group.settings} for group in plan._groups], labels_of(plan)
     with under("scheduler"):
         check_targets(groups, labels, [track for track in times.tracks if track.field != "lr" or track.only])
-        drivers = [drivers_of(group, own, times.tracks) for group, own in zip(groups, labels)]
-    shown = list(dict.fromkeys(["lr", *(field for own in drivers for field in own)]))
+        drivers = [drivers_of(group, rules, times.tracks) for group, rules in zip(groups, labels)]
+    shown = list(dict.fromkeys(["lr", *(field for by_field in drivers for field in by_field)]))
     figure, axes = _figure([1] * (len(shown) + 1 if clip and clip.threshold else len(shown)))
     alike: dict[bytes, list[str]] = defaultdict(list)  # groups that agree in every panel share a line and its colour
-    for group, own in zip(groups, drivers):
-        courses = [_course(group, field, own.get(field), steps) for field in shown]
+    for group, by_field in zip(groups, drivers):
+        courses = [_course(group, field, by_field.get(field), steps) for field in shown]
         alike[np.array(courses).tobytes()].append(group["name"])
-    names = {"all groups" if len(alike) == 1 else ", ".join(own): np.frombuffer(key) for key, own in alike.items()}
+    names = {
+        "all groups" if len(alike) == 1 else ", ".join(alike_names): np.frombuffer(key)
+        for key, alike_names in alike.items()
+    }
     for number, (axis, field) in enumerate(zip(axes, shown)):
-        _draw_lines(axis, steps, {name: own.reshape(len(shown), -1)[number] for name, own in names.items()}, field)
+        _draw_lines(
+            axis, steps, {name: course.reshape(len(shown), -1)[number] for name, course in names.items()}, field
+        )
     if clip and clip.threshold:
         thresholds = np.array([clip.threshold * (times.clip(step) if times.clip else 1) for step in steps.tolist()])
         axes[-1].plot(steps, thresholds, color="tab:red")

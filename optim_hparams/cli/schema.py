@@ -71,7 +71,9 @@ def _section(cls: Any, **special: Schema) -> Schema:
 def _choice(classes: Mapping[str, Any]) -> Schema:
     properties = {}
     for key, cls in classes.items():
-        words = {name: _any_of({"enum": list(own)}, _REFERENCE) for name, own in getattr(cls, "_words", {}).items()}
+        words = {
+            name: _any_of({"enum": list(choices)}, _REFERENCE) for name, choices in getattr(cls, "_words", {}).items()
+        }
         properties[key] = _section(cls, **words)
     named = {"type": "object", "properties": properties, "additionalProperties": False, "maxProperties": 1}
     return _any_of(named, {"enum": list(classes)})

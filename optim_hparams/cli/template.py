@@ -10,7 +10,7 @@ from .._errors import printable
 from ..config.yaml_io import dump
 from ..hparams import KernelHparams, MuonHparams
 from ..hparams.base import default_of
-from ..hparams.lookup import Lookup
+from ..hparams.catalog import RegistryCatalog
 
 _BESIDE_MUON = """\
 # Muon takes only the hidden matrices, so AdamW gets the other parameters.
@@ -62,9 +62,9 @@ def _field_lines(cls: Any) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
-    lookup = Lookup()
-    cls = lookup.hparams_class(args.name)
-    key, sections = lookup.key("optimizer", args.name), _OPTIONAL_SECTIONS
+    catalog = RegistryCatalog()
+    cls = catalog.hparams_class(args.name)
+    key, sections = catalog.key("optimizer", args.name), _OPTIONAL_SECTIONS
     if cls is MuonHparams:
         print(_BESIDE_MUON, *(f"          {line}" for line in _field_lines(cls)), sep="\n")
         sections = sections.replace(_GROUPS, "")

@@ -72,7 +72,7 @@ class GClipWrapper(_AssignableThreshold, Combined):
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         self._members, self.defaults = [optimizer], dict(optimizer.defaults)
-        self._hand_out()
+        self._sync_members()
 
 
 class InfSGD:
@@ -151,9 +151,11 @@ class _ModuleSGD(_AssignableThreshold, SGD, InfSGD):
         if name in ("model", "wd", "momentum", *_MULTIPLIERS):
             if "model" not in vars(self):
                 raise AttributeError(f"{name} cannot be assigned: this optimizer was pickled without its model")
-            own = {**vars(self), name: value}
-            sgd = SGDHparams(lr=self.lr, momentum=own["momentum"], weight_decay=own["wd"])
-            planned = _planned(own["model"], sgd, ParamGroupsHparams(**{key: own[key] for key in _MULTIPLIERS}))
+            arguments = {**vars(self), name: value}
+            sgd = SGDHparams(lr=self.lr, momentum=arguments["momentum"], weight_decay=arguments["wd"])
+            planned = _planned(
+                arguments["model"], sgd, ParamGroupsHparams(**{key: arguments[key] for key in _MULTIPLIERS})
+            )
             self.defaults.update(momentum=sgd.momentum, weight_decay=sgd.weight_decay)
             if name == "model":
                 self.param_groups.clear()

@@ -14,7 +14,7 @@ from .._torch import BatchNormBase, child_table, parameter_table
 from ..config.dialects.super_gradients import DECOUPLED_DECAY_DIFFERS, HOUSE_DEFAULTS, ZERO_DECAY_FLAG
 from ..groups.inventory import unwrap
 from ..hparams import optimizer_registry
-from ..hparams.lookup import Lookup
+from ..hparams.catalog import RegistryCatalog
 
 
 def separate_zero_wd_params_groups_for_optimizer(
@@ -72,7 +72,7 @@ def build_optimizer(net: nn.Module, lr: float | Mapping[str, float], training_pa
     name = setting("optimizer") or "sgd"
     if not isinstance(name, str):
         raise ConfigError(f"expected an optimizer's name, got {name!r}", ["optimizer"])
-    key = Lookup().key("optimizer", name) or name
+    key = RegistryCatalog().key("optimizer", name) or name
     given = {field: value for field, value in (setting("optimizer_params") or {}).items() if fold(field) != "lr"}
     house = {
         field: value for field, value in HOUSE_DEFAULTS.get(key, {}).items() if fold(field) not in map(fold, given)
@@ -106,9 +106,11 @@ def _groups_by_prefix(model: nn.Module, rates: Mapping[str, float]) -> list[dict
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name, _ in model.named_parameters()):
             raise ConfigError(unknown("prefix of a parameter's name", prefix, child_table(model)), ["lr"])
-    for _, param in (pair for prefix, own in members.items() if rates[prefix] == 0 for pair in own):
+    for _, param in (pair for prefix, named in members.items() if rates[prefix] == 0 for pair in named):
         param.requires_grad_(False)
-    return [{"named_params": own, "lr": rates[key], "name": key} for key, own in members.items() if own and rates[key]]
+    return [
+        {"named_params": named, "lr": rates[key], "name": key} for key, named in members.items() if named and rates[key]
+    ]
 
 
 def _bare(net: nn.Module) -> nn.Module:

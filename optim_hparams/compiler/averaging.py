@@ -19,7 +19,7 @@ def coefficients(settings: Group) -> Coefficients:
 
 
 def layout(real: torch.dtype) -> StateLayout:
-    """Its steps are far smaller than the weights' own, so fewer bits would leave mostly rounding noise."""
+    """The average keeps full precision: its steps are so small that fewer bits would leave mostly rounding noise."""
     return StateLayout(None, real)
 
 

@@ -20,7 +20,7 @@ def all_coefficients(rule: Rule, settings: Group, step: int) -> Coefficients:
 
 
 def kept_name(name: str) -> str:
-    """That of the coefficient which brings one of `Rule.kept` to the rule."""
+    """The name of the coefficient that brings one of `Rule.kept` to the rule."""
     return f"kept {name}"
 
 

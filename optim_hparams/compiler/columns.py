@@ -30,7 +30,7 @@ IS_COUNTED = 14  # in the global norm
 # From here on, the host computes the numbers from a group's settings and the step count.
 SEED = 15
 SIGN = 16
-FIRST_OWN = 17
+FIRST_FREE = 17
 
 # Squares of float64 gradients can overflow, so their sum is also taken at this scale.
 OVERFLOW_SCALE = 2.0**-600

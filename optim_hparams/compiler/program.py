@@ -12,7 +12,7 @@ import torch
 from ..rules.reductions import MatrixCall
 from ..rules.rule import Rule
 from ..rules.value import Kind, Per, Value
-from .columns import FIRST_OWN
+from .columns import FIRST_FREE
 from .host import HostCode
 
 GRAD, PARAM = "the gradient", "the parameter"  # as operand names, which no state can have
@@ -62,6 +62,8 @@ class StateLayout(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    """One operation of straight-line code."""
+
     op: str
     args: tuple[int, ...] = ()  # earlier instructions
     detail: Any = None
@@ -69,6 +71,8 @@ class Instruction(NamedTuple):
 
 
 class Sum(NamedTuple):
+    """A sum that a pass takes of one instruction's results."""
+
     instruction: int
     per: Per
     squared: bool  # a square may overflow fp32, so back ends square with care
@@ -111,7 +115,7 @@ class Pass:
     @functools.cached_property
     def reads_numbers(self) -> tuple[int, ...]:
         """The columns of the ledger that its instructions read."""
-        return tuple(sorted({own.detail for own in self.instructions if own.op in ("number", "seed")}))
+        return tuple(sorted({code.detail for code in self.instructions if code.op in ("number", "seed")}))
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +144,8 @@ class Pool(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A call of a function on whole matrices, between two stages."""
+
     spec: MatrixCall
     stack: Operand  # a pass leaves the function's input there, and later ones find its result there
 
@@ -227,10 +233,10 @@ class Program:
 def columns_used(kernel: Tally | Pass) -> int:
     """How wide a ledger must be for it."""
     if isinstance(kernel, Tally):
-        used = [*kernel.stores, *(own.detail for own in (*kernel.instructions, *kernel.terms) if own.op == "number")]
+        used = [*kernel.stores, *(code.detail for code in (*kernel.instructions, *kernel.terms) if code.op == "number")]
     else:
         used = [*kernel.reads_numbers, *(summed.into for summed in kernel.sums if summed.per == Per.TENSOR)]
-    return max([FIRST_OWN - 1, *used]) + 1
+    return max([FIRST_FREE - 1, *used]) + 1
 
 
 def load(operand: Operand) -> Value:

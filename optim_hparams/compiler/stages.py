@@ -14,7 +14,7 @@ import torch
 from ..rules.reductions import total
 from ..rules.value import Per, UnsupportedOperationError, Value, as_float
 from . import averaging, rounding, storage
-from .columns import CHANGE_SQUARES, FIRST_OWN, OVERFLOW_SCALE, SCALED_SQUARES, SIGN, SQUARES, WEIGHT_SQUARES
+from .columns import CHANGE_SQUARES, FIRST_FREE, OVERFLOW_SCALE, SCALED_SQUARES, SIGN, SQUARES, WEIGHT_SQUARES
 from .flatten import make_pass, make_tally, seen_from
 from .program import (
     GRAD,
@@ -82,11 +82,11 @@ def rounding_pass(dtype: torch.dtype) -> Pass:
 
 @functools.cache
 def resting_pass(dtype: torch.dtype, real: torch.dtype, compensation: torch.dtype | None) -> Pass:
-    """Advance the average of a weight that does not move, by the share in the column `FIRST_OWN`."""
+    """Advance the average of a weight that does not move, by the share in the column `FIRST_FREE`."""
     weight, average = load(Operand(PARAM, dtype)), Operand(averaging.AVERAGE, real)
     if compensation is not None:
         weight += storage.read(rounding.COMPENSATION, compensation)
-    stores = {average: averaging.updated(load(average), weight, step_number(FIRST_OWN))}
+    stores = {average: averaging.updated(load(average), weight, step_number(FIRST_FREE))}
     return make_pass(real, Per.ELEMENT, stores, {}, lambda value: None)
 
 
@@ -136,14 +136,14 @@ class _Cutter:
         return Program(self._variant, traced.states, stages, self._scratch, self._width, on_host, shaped, traced.kept)
 
     def _early_stage(self, depth: int) -> Stage:
-        due = [value for value, own in self._depths.items() if own == depth]
+        due = [value for value, stage in self._depths.items() if stage == depth]
         sums = {value: self._place_for(value) for value in due if value.op == "sum"}
         calls = {value: self._stack_for(value) for value in due if value.op == "call"}
         inputs = {stack: self._rounded(value.args[0], stack.dtype) for value, stack in calls.items()}
         for over in _FINEST_FIRST:
-            own = {value: into for value, into in sums.items() if value.args[0].per == over}
-            self._add_pass(over, {}, {value: into for value, into in own.items() if value.per != Per.TENSOR})
-            flat = {value: into for value, into in own.items() if value.per == Per.TENSOR}
+            summed = {value: into for value, into in sums.items() if value.args[0].per == over}
+            self._add_pass(over, {}, {value: into for value, into in summed.items() if value.per != Per.TENSOR})
+            flat = {value: into for value, into in summed.items() if value.per == Per.TENSOR}
             self._add_pass(over, inputs if over == Per.ELEMENT else {}, flat)
         partials = (Partial(into, value.per, value.args[0].per) for value, into in sums.items())
         pooled = sorted((value for value in due if value.op == "pooled"), key=lambda value: value.detail)
@@ -159,8 +159,8 @@ class _Cutter:
         traced = self._traced
         self._add_pass(Per.ELEMENT, traced.stores, dict(zip(traced.recorded, (WEIGHT_SQUARES, CHANGE_SQUARES))))
         for over in _FINEST_FIRST[1:]:
-            own = {name: new for name, new in traced.small_stores.items() if traced.states[name].per == over}
-            self._add_pass(over, {Operand(name, self._real): spread(new) for name, new in own.items()}, {})
+            states = {name: new for name, new in traced.small_stores.items() if traced.states[name].per == over}
+            self._add_pass(over, {Operand(name, self._real): spread(new) for name, new in states.items()}, {})
         return Stage(self._take_kernels())
 
     def _add_pass(self, over: Per, stores: Mapping[Operand, Value], sums: Mapping[Value, int | str]) -> None:

@@ -18,6 +18,8 @@ from .program import GRAD, HALF_DTYPES, PARAM, Operand, StateLayout, Variant, lo
 
 
 class Trace(NamedTuple):
+    """What one update computes, as symbolic values."""
+
     states: dict[str, StateLayout]
     stores: dict[Operand, Value]
     small_stores: dict[str, Value]
@@ -177,8 +179,9 @@ def _new_weight(variant: Variant, weight: Value, grad: Value, state: _States, c:
         return cautious.update(direction, grad, c) + cautious.decay(decayed, 0.0, direction, weight, c)
 
     shrunk = weight if rule.places_decay else decay.shrunk(weight, c)
-    own = SimpleNamespace(**{"with_decay": with_decay, **c})
-    result = rule.update(shrunk, grad, state, own) if rule.update else rule.direction(weight, grad, state, own)  # type: ignore[misc]
+    namespace = SimpleNamespace(**{"with_decay": with_decay, **c})
+    formula: Any = rule.update or rule.direction
+    result = formula(shrunk if rule.update else weight, grad, state, namespace)
     if not isinstance(result, Value) or result.per != Per.ELEMENT:
         wanted = "update must return the new parameter" if rule.update else "direction must return a value per element"
         raise TypeError(f"rule {rule.name!r}: {wanted}, computed from `param` or `grad`")

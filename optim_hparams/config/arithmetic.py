@@ -27,11 +27,11 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
 
 
 class ExpressionError(Exception):
-    """Its text goes on from the expression's."""
+    """An expression is wrong. The message completes a sentence that begins with the expression."""
 
 
 def is_arithmetic(text: str) -> bool:
-    """As against a mere key."""
+    """Whether a reference holds arithmetic, and not just a key."""
     return re.search(r"[-+*/()%^]|^\.?\d[\d._e]*$", text) is not None
 
 
@@ -85,7 +85,7 @@ def _value(node: ast.expr, value_of: Callable[[str], float]) -> float:
         case ast.Call(ast.Name(name), [_, *others] as given, []) if name in _FUNCTIONS and (
             name != "sqrt" or not others
         ):
-            result = _FUNCTIONS[name](*(_value(own, value_of) for own in given))
+            result = _FUNCTIONS[name](*(_value(argument, value_of) for argument in given))
         case ast.Name(key):
             result = value_of(key)
         case _:

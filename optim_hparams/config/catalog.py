@@ -22,10 +22,10 @@ class Catalog(Protocol):
         """Why there is no optimizer `name`, with the nearest one."""
 
     def fields(self, kind: str, name: str | None = None) -> dict[str, Field]:
-        """Without a name, those of all built-in optimizers, or of the section `clip` or `kernel`."""
+        """An entry's fields. Without a name: those of all built-in optimizers, or of the section `clip` or `kernel`."""
 
     def source(self, optimizer: str) -> str:
         """The package that it comes from."""
 
     def decay_style(self, optimizer: str, settings: Mapping[str, Any]) -> str:
-        """In words."""
+        """How the optimizer decays the weights under these settings, in words."""

@@ -22,7 +22,7 @@ def load_file(path: Path, catalog: Catalog) -> Node:
 
 
 def with_parents(root: Node, catalog: Catalog) -> Node:
-    """For a mapping, whose `inherits` are relative to the working directory."""
+    """A mapping, merged over the files that it `inherits`. Those are relative to the working directory."""
     return _Loader(catalog).inherit(root, Path(), ())
 
 
@@ -55,8 +55,8 @@ class _Loader:
         merged = root.holding({})
         for parent in named.read(list[str], key):
             merged = merge(merged, self.load(folder / os.path.expanduser(parent), named.place, chain), self._catalog)
-        own = {name: node for name, node in root.children.items() if name != key}
-        return merge(merged, replace(root, value=own), self._catalog)
+        overlay = {name: node for name, node in root.children.items() if name != key}
+        return merge(merged, replace(root, value=overlay), self._catalog)
 
 
 def _compose(path: Path, root: Node) -> Node:

@@ -27,7 +27,7 @@ def is_flag(word: str) -> bool:
 
 
 def parse_overrides(overrides: Iterable[Any] | Mapping[str, Any] | str) -> list[Override]:
-    """From `--a.b 1`, `--a.b=1`, `a.b=1`, `--a.b 1 2` and `--a.b`."""
+    """Read the forms `--a.b 1`, `--a.b=1`, `a.b=1`, `--a.b 1 2` and `--a.b`."""
     if isinstance(overrides, list) and all(isinstance(item, Override) for item in overrides):
         return overrides
     if isinstance(overrides, Mapping):

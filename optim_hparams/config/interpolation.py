@@ -36,7 +36,7 @@ class _NoSuchKeyError(_UnresolvedError):
 
 
 class Resolver:
-    """With `only_follows`, the values are not wanted, so arithmetic goes on past a key that is left open."""
+    """Replaces references. With `only_follows` it just notes the keys they read, and goes on past unset ones."""
 
     def __init__(self, root: Node, only_follows: bool = False) -> None:
         self._root, self._only_follows = root, only_follows

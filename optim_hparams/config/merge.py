@@ -16,7 +16,7 @@ _SHORTHANDS = {("clip",): "threshold", ("paramgroups", "layerdecay"): "rate"}
 
 
 def holds_rules(path: Path) -> bool:
-    """Its keys are the user's own names, whose spelling counts."""
+    """Whether `path` leads to the group rules, whose keys are the user's own names and keep their spelling."""
     return path[-2:] == ("paramgroups", "rules")
 
 

@@ -34,12 +34,12 @@ class Node:
 
     @property
     def entries(self) -> dict[str, Node]:
-        """Its children, or a list's items under their numbers."""
+        """A mapping's children, or a list's items under their numbers."""
         return {str(n): item for n, item in enumerate(self.value)} if isinstance(self.value, list) else self.children
 
     @property
     def chosen_name(self) -> str:
-        """That of the optimizer or schedule here, in `name` or in `{name: settings}`."""
+        """The name of the optimizer or schedule here, whether it is written as `name` or as `{name: settings}`."""
         return self.value if isinstance(self.value, str) else next(iter(self.children), "")
 
     def key_for(self, name: Key) -> str | None:

@@ -43,6 +43,8 @@ def apply_overrides(recipe: Node, overrides: Sequence[Override], catalog: Catalo
 
 
 class _Setter:
+    """Writes one override into a copy of the tree."""
+
     def __init__(self, override: Override, catalog: Catalog, given_fields: set[str | None]) -> None:
         self._override, self._catalog, self._given_fields = override, catalog, given_fields
         self._new = override.node

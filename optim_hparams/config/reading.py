@@ -39,7 +39,9 @@ class TrainingArguments(Protocol):
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[Any, Any] | TrainingArguments
 
 
-class Reading(NamedTuple):
+class ParsedSource(NamedTuple):
+    """A source that has been read and overridden, and is ready to become a recipe."""
+
     sections: Node
     whole: View  # for a trainer's own keys
     warning: str | None  # about settings that a recipe has no place for
@@ -52,14 +54,14 @@ def read(
     section: str | None = None,
     dialect: str | None = None,
     ignore: Iterable[str] = (),
-) -> Reading:
+) -> ParsedSource:
     flags, root = parse_overrides(overrides), root_of(source, catalog)
     if dialect is None and _is_training_arguments(source):
         dialect = "transformers"
     ignored = set(map(fold, as_list(ignore if isinstance(ignore, str) else list(ignore)))) | {SEARCH}
 
-    def attempt(of_variables: list[Override]) -> Reading:
-        others = [flag for flag in flags if not any(flag is own for own in of_variables)]
+    def attempt(of_variables: list[Override]) -> ParsedSource:
+        others = [flag for flag in flags if not any(flag is taken for taken in of_variables)]
         return _read(variables.with_values(root, of_variables), others, catalog, section, dialect, ignored)
 
     # A name that means a field of the optimizer goes on meaning that. Which optimizer it is shows only on reading.
@@ -119,7 +121,7 @@ def _read(
     dialect: str | None,
     ignored: set[str],
     advises: bool = True,
-) -> Reading:
+) -> ParsedSource:
     whole = View(root, (), Resolver(root), catalog)
     flags = variables.for_section(flags, whole, section) if section else flags
     names_optimizer = any(len(flag.path) == 1 and section_of(flag.path[0]) == "optimizer" for flag in flags)
@@ -149,7 +151,7 @@ def _read(
     notes += unread_keys(root, read_paths, set(value_ids(written)))
     doubt = dialects.doubt(name, view) if dialect is None else None
     warning = ". Also, ".join(filter(None, (_not_carried(name, list(dict.fromkeys(notes))), doubt)))
-    return Reading(
+    return ParsedSource(
         resolved, whole, printable(f"{root.place}: {warning}" if root.place else warning) if warning else None
     )
 

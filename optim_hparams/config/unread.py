@@ -94,7 +94,7 @@ def unread_keys(root: Node, read: Collection[Path], used: Collection[int] = ()) 
 
 
 def value_ids(node: Node) -> Iterator[int]:
-    """Of the texts under `node`. An alias gives the very object that its anchor holds."""
+    """The ids of the texts under `node`. A YAML alias gives the very object that its anchor holds."""
     if isinstance(node.value, dict | list):
         for child in node.value.values() if isinstance(node.value, dict) else node.value:
             yield from value_ids(child)

@@ -47,7 +47,7 @@ def _with_value(node: Node, keys: Sequence[str], new: Node) -> Node:
     if not keys:
         return new
     if isinstance(node.value, list):
-        items = [_with_value(own, keys[1:], new) if str(n) == keys[0] else own for n, own in enumerate(node.value)]
+        items = [_with_value(item, keys[1:], new) if str(n) == keys[0] else item for n, item in enumerate(node.value)]
         return replace(node, value=items)
     if (key := node.key_for(keys[0])) is None:
         raise new.error("the file reaches this key through another reference: override the key that that one names")
@@ -55,18 +55,18 @@ def _with_value(node: Node, keys: Sequence[str], new: Node) -> Node:
 
 
 def recipe_paths(whole: View) -> list[Path]:
-    """Those of the file's blocks that hold a recipe."""
+    """The paths of the file's blocks that hold a recipe."""
     paths = (_holder(dotted) for dotted in dialects.optimizer_blocks(whole))
     return [path for path in paths if path and not section_of(path[0])]
 
 
 def for_section(flags: Iterable[Override], whole: View, section: str) -> list[Override]:
-    """Without the section's name in front, and without those that have another recipe's."""
-    own, others, kept = _holder(section), recipe_paths(whole), []
+    """The flags that are meant for `section`, without its name in front."""
+    chosen, others, kept = _holder(section), recipe_paths(whole), []
     for flag in flags:
         path = folded(flag.path)
-        if own and not section_of(own[0]) and path[: len(own)] == own and len(path) > len(own):
-            kept.append(flag._replace(path=flag.path[len(own) :]))
+        if chosen and not section_of(chosen[0]) and path[: len(chosen)] == chosen and len(path) > len(chosen):
+            kept.append(flag._replace(path=flag.path[len(chosen) :]))
         elif not any(path[: len(other)] == other and len(path) > len(other) for other in others):
             kept.append(flag)
     return kept

@@ -31,6 +31,8 @@ class _Built(NamedTuple):
 
 
 class _Builder:
+    """Builds nodes from the parser's events, within the limits on depth and aliases."""
+
     def __init__(self, events: Iterator[Any], place: Place, count_lines: bool) -> None:
         self._events, self._source, self._count_lines = events, place.source, count_lines
         self._anchors: dict[str, _Built] = {}
@@ -101,8 +103,8 @@ class _Builder:
 
 
 def _mapping(items: list[Node], merges: set[int]) -> dict[str, Node]:
-    """From keys and values in turn. `merges` has the positions of `<<` keys."""
-    own: dict[str, Node] = {}
+    """A mapping from `items`, which are keys and values in turn. `merges` has the positions of `<<` keys."""
+    written: dict[str, Node] = {}
     merged: dict[str, Node] = {}
     for index in range(0, len(items), 2):
         key, value = items[index], items[index + 1]
@@ -116,10 +118,10 @@ def _mapping(items: list[Node], merges: set[int]) -> dict[str, Node]:
                         merged.setdefault(inherited, node)
                 continue
             problem = "a merge key takes a plain mapping, or a list of them"
-        if name in own:
-            problem = f"duplicate key, first given at {own[name].place}"
-        own[name] = Node(value.value, key.place, problem, value.is_open and problem is value.problem)
-    return {**merged, **own} if merged else own
+        if name in written:
+            problem = f"duplicate key, first given at {written[name].place}"
+        written[name] = Node(value.value, key.place, problem, value.is_open and problem is value.problem)
+    return {**merged, **written} if merged else written
 
 
 def parse(text: str, place: Place, count_lines: bool = True) -> Node:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import brief
-from .objects import Held
+from .objects import StateOptions
 
 Group = Mapping[str, Any]
 State = Mapping[str, Any]
@@ -49,7 +49,7 @@ class Foreign:
     unsaved: tuple[str, ...] = ()
     first_beta: str | None = None
     in_trainer: str | None = None
-    held: Callable[[Any], Held] = lambda optimizer: Held({})
+    held: Callable[[Any], StateOptions] = lambda optimizer: StateOptions({})
     state: Callable[[State, Group], State] = lambda state, group: state
 
     def settings(self, group: Group) -> dict[str, Any]:
@@ -58,5 +58,5 @@ class Foreign:
             found = ", ".join(f"{key}={brief(group[key])}" for key in differing)
             raise ValueError(f"{self.library}'s optimizer has {found}, which our {self.key} lacks")
         left_out = (*self.lacking, *self.unused)
-        own = {self.renamed.get(key, key): value for key, value in group.items() if key not in left_out}
-        return {**own, **(self.implied(group) if callable(self.implied) else self.implied)}
+        settings = {self.renamed.get(key, key): value for key, value in group.items() if key not in left_out}
+        return {**settings, **(self.implied(group) if callable(self.implied) else self.implied)}

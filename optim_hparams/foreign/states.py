@@ -17,7 +17,7 @@ _BNB_HELPERS = ("qmap1", "qmap2", "absmax1", "absmax2")
 
 
 def without(*keys: str) -> Callable[[State, Group], State]:
-    """For state that no step reads."""
+    """A converter that drops these keys, which no step reads."""
     return lambda state, group: {key: value for key, value in state.items() if key not in keys}
 
 
@@ -26,13 +26,13 @@ def with_the_groups_count(state: State, group: Group) -> State:
 
 
 def from_prodigyopt(state: State, group: Group) -> State:
-    """It flattens two of its states, and keeps first weights that are all 0 as one number."""
+    """prodigyopt flattens two of its states, and keeps first weights that are all 0 as one number."""
     shape = getattr(state.get("exp_avg_sq"), "shape", torch.Size())
-    flat = {key: own for key in ("s", "p0") if isinstance(own := state.get(key), Tensor)}
+    flat = {key: tensor for key in ("s", "p0") if isinstance(tensor := state.get(key), Tensor)}
     whole = {
-        key: own.reshape(shape) if own.ndim else own.expand(shape)
-        for key, own in flat.items()
-        if not own.ndim or own.numel() == shape.numel()
+        key: tensor.reshape(shape) if tensor.ndim else tensor.expand(shape)
+        for key, tensor in flat.items()
+        if not tensor.ndim or tensor.numel() == shape.numel()
     }
     return {**state, **whole}
 
@@ -60,9 +60,11 @@ def is_torchaos(value: Any) -> bool:
 
 
 def unwrapped_bnb(state: State) -> dict[str, Any]:
-    """Its `state_dict` puts the moments in a mapping of their own, which FSDP leaves alone."""
+    """bitsandbytes saves the moments in a mapping of their own, to hide them from FSDP. This takes them out."""
     inner = [value for key, value in state.items() if str(key).startswith("__bnb") and isinstance(value, Mapping)]
-    return {key: value for own in (state, *inner) for key, value in own.items() if not str(key).startswith("__bnb")}
+    return {
+        key: value for entries in (state, *inner) for key, value in entries.items() if not str(key).startswith("__bnb")
+    }
 
 
 def from_bnb(first: str | tuple[str, str], second: str | None = None) -> Callable[[State, Group], State]:
@@ -89,7 +91,7 @@ def _bnb_moments(state: State, number: str, stacked: bool) -> list[Tensor]:
         for block in _BNB_BLOCKS:
             if peaks.numel() == len(moments) * -(-moments[0].numel() // block):
                 pairs = zip(moments, peaks.view(len(moments), -1))
-                return [_bnb_decoded(codes, values, own, block) for codes, own in pairs]
+                return [_bnb_decoded(codes, values, scales, block) for codes, scales in pairs]
     raise ValueError(f"bitsandbytes' 'state{number}' lacks a 'qmap{number}' and an 'absmax{number}' that fit it")
 
 

@@ -18,7 +18,7 @@ def _has(*keys: str) -> Callable[[Group, State], bool]:
 
 
 def _bnb(is_this_kind: Callable[[tuple[float, ...], float], bool]) -> Callable[[Group, State], bool]:
-    """All its optimizers have `betas` and `eps`, and only their values tell them apart."""
+    """A test for a bitsandbytes checkpoint. All its optimizers have `betas` and `eps`, whose values tell them apart."""
 
     def saved_by_it(group: Group, state: State) -> bool:
         is_its = "state1" in states.unwrapped_bnb(state) or (not state and {"alpha", "t_alpha"} <= group.keys())
@@ -125,14 +125,16 @@ TABLE = (
 
 
 def by_class(library: str, name: str) -> Foreign | None:
-    return next((own for own in TABLE if own.library == library and re.fullmatch(own.classes, name)), None)
+    return next((entry for entry in TABLE if entry.library == library and re.fullmatch(entry.classes, name)), None)
 
 
 def by_trainer_name(name: str) -> Foreign | None:
     plain = re.sub(r"^paged_|_(8|32)bit$", "", name)
-    return next((own for own in TABLE if own.in_trainer and re.fullmatch(own.in_trainer, plain)), None)
+    return next((entry for entry in TABLE if entry.in_trainer and re.fullmatch(entry.in_trainer, plain)), None)
 
 
 def by_checkpoint(rule: str, group: Group, state: State) -> Foreign | None:
     """The first that has the state of `rule`, and that may have saved this."""
-    return next((own for own in TABLE if own.rule == rule and own.saved_by_it and own.saved_by_it(group, state)), None)
+    return next(
+        (entry for entry in TABLE if entry.rule == rule and entry.saved_by_it and entry.saved_by_it(group, state)), None
+    )

@@ -52,15 +52,15 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def _names_in(function: object, depth: int) -> set[str]:
-    """Those that its code uses, and the code of what it decorates."""
+    """The names that a function's code uses, and the code of any function that it decorates."""
     if depth < 0 or not inspect.isfunction(function := inspect.unwrap(function)):  # type: ignore[arg-type]
         return set()
     inner = (value for value in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(value))
-    return set(function.__code__.co_names).union(*(_names_in(own, depth - 1) for own in inner))
+    return set(function.__code__.co_names).union(*(_names_in(wrapped, depth - 1) for wrapped in inner))
 
 
 def once_per_module(test: Callable[[nn.Module], bool]) -> Callable[[nn.Module], bool]:
-    """By identity, since a module need not be hashable."""
+    """`test`, cached by the module's identity, since a module need not be hashable."""
     known: dict[int, bool] = {}
     return lambda module: known[id(module)] if id(module) in known else known.setdefault(id(module), test(module))
 
@@ -91,7 +91,7 @@ def is_bias(alias: Alias, param: Tensor) -> bool:
     # Stacked experts have a vector each, beside a stack of matrices such as `down_proj` or `down_proj_weight`.
     names = (alias.attribute.replace("bias", new).strip("_") for new in ("", "weight", "weights", "blocks"))
     weights = (parameter_table(alias.owner).get(name) for name in names)
-    return any(own is not None and own.ndim > param.ndim and len(own) == len(param) for own in weights)
+    return any(weight is not None and weight.ndim > param.ndim and len(weight) == len(param) for weight in weights)
 
 
 def globs_to_regex(globs: Iterable[str]) -> re.Pattern[str]:

@@ -66,7 +66,7 @@ def _lists_within_stages(modules: dict[str, nn.Module], path: str) -> list[str]:
     """Swin and ConvNeXt have a list of stages, each of which has a list of blocks. Other models give nothing."""
     lists = []
     for stage in (join(path, name) for name in _blocks_in(modules[path])):
-        inner = next((own for name in ("blocks", "layers") if (own := join(stage, name)) in modules), None)
+        inner = next((child for name in ("blocks", "layers") if (child := join(stage, name)) in modules), None)
         if inner is None or not isinstance(modules[inner], nn.ModuleList | nn.Sequential):
             return []
         if not _holds_real_blocks(modules[inner]) or len(set(map(type, _blocks_in(modules[inner]).values()))) > 1:

@@ -16,6 +16,8 @@ from .spec import OptimizerSpec
 
 @dataclass(frozen=True, eq=False)
 class GroupPlan:
+    """What one parameter group gets, and why."""
+
     optimizer: OptimizerSpec
     settings: dict[str, Any]  # the group's dict, without its parameters
     frozen: bool

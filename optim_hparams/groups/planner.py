@@ -121,36 +121,36 @@ def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, blo
         lr_mult *= getattr(spec, key)
         reasons.append(f"{key} {getattr(spec, key):g}")
 
-    own: dict[str, Any] = {"weight_decay": 0.0} if causes.exempt and "weight_decay" in optimizer.settings else {}
+    values: dict[str, Any] = {"weight_decay": 0.0} if causes.exempt and "weight_decay" in optimizer.settings else {}
     for rule in rules:
         _check_fields(rule, optimizer)
-        own.update({**rule.settings, **rule.storage})
+        values.update({**rule.settings, **rule.storage})
         lr_mult *= 1.0 if rule.lr_mult is None else rule.lr_mult
         wd_mult *= 1.0 if rule.wd_mult is None else rule.wd_mult
         frozen = frozen if rule.freeze is None else rule.freeze
         reasons.append(f"rule {rule.name}")
 
-    replaced = frozenset(own)
+    replaced = frozenset(values)
     if optimizer is main:
-        own = {**{key: value for key, value in given.items() if key != "params"}, **own}
-    merged = {**optimizer.settings, **own}
+        values = {**{key: value for key, value in given.items() if key != "params"}, **values}
+    merged = {**optimizer.settings, **values}
     if causes.matrices:
-        own["matrices"] = causes.matrices
+        values["matrices"] = causes.matrices
         reasons.append(f"matrices: {causes.matrices}")
     # It stands for another base lr, so unlike the other multipliers it leaves every group's decay as it is.
     overall = 1.0 if spec.lr_mult is None else spec.lr_mult
     if merged.get("lr") is not None:
-        own["lr"] = merged["lr"] * lr_mult * overall
+        values["lr"] = merged["lr"] * lr_mult * overall
     elif lr_mult * overall != 1:
         raise ConfigError(f"{optimizer.name} has no lr here for a multiplier to scale ({', '.join(reasons)})")
     if "weight_decay" in merged:
         correction = _decay_correction(optimizer.decay_style(merged), lr_mult, spec.apply_lr_mult_to_wd)
-        own["weight_decay"] = merged["weight_decay"] * wd_mult * correction
+        values["weight_decay"] = merged["weight_decay"] * wd_mult * correction
     if not spec.apply_lr_mult_to_wd:
         check_separable_decay(optimizer, merged)
     name = "+".join(filter(None, [*name_parts, causes.matrices, "no_decay" if causes.exempt else ""])) or "default"
-    settings = {**own, "lr_mult": lr_mult * overall, "name": name}
-    is_exempt = causes.exempt and not own.get("weight_decay")
+    settings = {**values, "lr_mult": lr_mult * overall, "name": name}
+    is_exempt = causes.exempt and not values.get("weight_decay")
     return GroupPlan(optimizer, settings, frozen, tuple(reasons), replaced, tuple(r.name for r in rules), is_exempt)
 
 

@@ -31,7 +31,7 @@ def kinds_of(inventory: Inventory) -> dict[Entry, set[str]]:
     first_weights = end_layers(inventory)[0]
     kinds: dict[Entry, set[str]] = {}
     for entry in inventory.entries:
-        own = kinds[entry] = set()
+        found = kinds[entry] = set()
         for alias in entry.aliases:
             tests = {
                 "bias": is_bias(alias, entry.param),
@@ -39,14 +39,14 @@ def kinds_of(inventory: Inventory) -> dict[Entry, set[str]]:
                 "embedding": _embeds(alias, entry.param),
                 "head": id(alias.owner) in heads,
             }
-            own.update(kind for kind, holds in tests.items() if holds)
-        if not own and _is_a_linear_map(entry) and not _is_stem_or_depthwise(entry, entry in first_weights):
-            own.add("hidden_matrix")
+            found.update(kind for kind, holds in tests.items() if holds)
+        if not found and _is_a_linear_map(entry) and not _is_stem_or_depthwise(entry, entry in first_weights):
+            found.add("hidden_matrix")
     return kinds
 
 
 def _is_a_linear_map(entry: Entry) -> bool:
-    """As against a vector that is shaped for broadcasting, or a grid of numbers that each act alone."""
+    """False for a vector that is shaped for broadcasting, or a grid of numbers that each act alone."""
     param, (alias, *_) = entry.param, entry.aliases
     if _ROTATION.search(alias.name):
         return False

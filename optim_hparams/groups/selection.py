@@ -57,14 +57,14 @@ def _by_type(entries: Sequence[Entry], types: Sequence[str]) -> set[Entry]:
     owners = {type(alias.owner): alias.owner for entry in entries for alias in entry.aliases}
     names = {cls: class_names(owner) for cls, owner in owners.items()}
     for wanted in types:
-        if not any(wanted in own for own in names.values()):
-            raise _nothing_matches("type", wanted, (own[0] for own in names.values()))
-    classes = {cls for cls, own in names.items() if not set(types).isdisjoint(own)}
+        if not any(wanted in bases for bases in names.values()):
+            raise _nothing_matches("type", wanted, (bases[0] for bases in names.values()))
+    classes = {cls for cls, bases in names.items() if not set(types).isdisjoint(bases)}
     return {entry for entry in entries for alias in entry.aliases if type(alias.owner) in classes}
 
 
 def _by_kind(kinds: Mapping[Entry, set[str]], wanted: Sequence[str]) -> set[Entry]:
-    if found := {entry for entry, own in kinds.items() if own.intersection(wanted)}:
+    if found := {entry for entry, its_kinds in kinds.items() if its_kinds.intersection(wanted)}:
         return found
     raise ConfigError(f"the model has no parameter of the kind {' or '.join(wanted)}", ["kind"])
 

@@ -9,6 +9,8 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False)
 class OptimizerSpec:
+    """What the planner must know of an optimizer."""
+
     name: str
     settings: Mapping[str, Any]  # every field, with its configured value
     decay_style: Callable[[Mapping[str, Any]], str | None]  # of a group; None if the class is not ours
@@ -18,7 +20,7 @@ class OptimizerSpec:
 
 @dataclass(frozen=True, eq=False)
 class RuleSpec:
-    """It applies to the parameters that all of its given selectors match."""
+    """A group rule. It applies to the parameters that all of its given selectors match."""
 
     name: str
     match: Sequence[str] = ()

@@ -50,9 +50,9 @@ def assemble(
     planned = list(zip(plan._groups, plan.param_groups()))
     groups_of = {}
     for spec, hparams in optimizers.items():
-        if own := [(group, data) for group, data in planned if group.optimizer is spec]:
-            hparams._warn_if_overridden([group.replaced for group, _ in own])
-            groups_of[spec] = [data for _, data in own]
+        if assigned := [(group, data) for group, data in planned if group.optimizer is spec]:
+            hparams._warn_if_overridden([group.replaced for group, _ in assigned])
+            groups_of[spec] = [data for _, data in assigned]
         else:
             warnings.warn(f"{spec.name} has no parameter to step: rules give them all to others", stacklevel=3)
 

@@ -23,6 +23,8 @@ Checked = TypeVar("Checked", bound="CheckedHparams")
 
 @dataclasses.dataclass
 class CheckedHparams(yahp.Hparams):
+    """A yahp dataclass that reads each value by its field's type, and checks it, when it is constructed."""
+
     _may_be_infinite: ClassVar[tuple[str, ...]] = ()  # besides the fields whose default is
     _listed_last: ClassVar[tuple[str, ...]] = ()
 

@@ -108,11 +108,11 @@ class Grouping:
         self.optimizers: dict[OptimizerSpec, OptimizerHparams] = {}
         self.main = self._add(optimizer)
         rules = hparams.rules or {}
-        own = {name: self._own_optimizer(name, rule) for name, rule in rules.items()}
+        optimizer_of = {name: self._optimizer_in_rule(name, rule) for name, rule in rules.items()}
         specs, self.rules = [], {}
         for name, data in rules.items():
             with under("rules", name):
-                spec, self.rules[name] = self._read_rule(name, data, own[name])
+                spec, self.rules[name] = self._read_rule(name, data, optimizer_of[name])
             specs.append(spec)
         if isinstance(optimizer, FusedHparams) and optimizer.ema_decay is not None:
             averaging = {"ema_decay": optimizer.ema_decay, "ema_warmup": optimizer.ema_warmup}
@@ -133,17 +133,17 @@ class Grouping:
         self.optimizers[spec] = optimizer
         return spec
 
-    def _own_optimizer(self, name: str, rule: Any) -> OptimizerSpec | None:
+    def _optimizer_in_rule(self, name: str, rule: Any) -> OptimizerSpec | None:
         for key, value in rule.items() if isinstance(rule, Mapping) else ():
             if fold(key) == "optimizer" and value is not None:
                 with under("rules", name, key):
                     return self._add(optimizer_registry._read(value))
         return None
 
-    def _read_rule(self, name: str, data: Any, own: OptimizerSpec | None) -> tuple[RuleSpec, dict[str, Any]]:
+    def _read_rule(self, name: str, data: Any, rule_optimizer: OptimizerSpec | None) -> tuple[RuleSpec, dict[str, Any]]:
         """The rule for the planner, and as it is saved."""
         # Without an optimizer of its own, which one a rule meets is known only once there is a model.
-        candidates = [self.optimizers[own]] if own else list(self.optimizers.values())
+        candidates = [self.optimizers[rule_optimizer]] if rule_optimizer else list(self.optimizers.values())
         owner_of = {field: hparams for hparams in reversed(candidates) for field in annotations_of(type(hparams))}
         rule_keys = list(annotations_of(RuleHparams))
         values = read_keys(data, [*rule_keys, "optimizer", *owner_of])
@@ -156,8 +156,8 @@ class Grouping:
             if mine := {key: value for key, value in settings.items() if owner_of[key] is hparams}:
                 hparams._check({**hparams._values(), **mine})
         saved = {key: value for key, value in rule._values().items() if value not in (None, [])} | settings
-        if own:
-            saved["optimizer"] = optimizer_registry._write(self.optimizers[own])
+        if rule_optimizer:
+            saved["optimizer"] = optimizer_registry._write(self.optimizers[rule_optimizer])
         if saved.keys() <= {*_SELECTORS, "first_name_only", "optional"}:
             raise ConfigError(
                 "the rule sets nothing: give it lr_mult, wd_mult, freeze or a field of the optimizer. "
@@ -165,7 +165,7 @@ class Grouping:
             )
         selection = rule._values()
         storage = {key: value for key in defaults_of("storage") if (value := selection.pop(key)) is not None}
-        return RuleSpec(name, **selection, optimizer=own, settings=settings, storage=storage), saved
+        return RuleSpec(name, **selection, optimizer=rule_optimizer, settings=settings, storage=storage), saved
 
 
 def write_groups(groups: ParamGroupsHparams) -> dict[str, Any]:

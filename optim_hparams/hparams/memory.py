@@ -45,7 +45,7 @@ def _storage_of(group: GroupPlan, kernel: KernelHparams) -> Storage:
 
 
 def _given_dtype(dtype: torch.dtype, held: Storage) -> torch.dtype:
-    """That in which another library's optimizer sees a parameter."""
+    """The dtype in which another library's optimizer is given a parameter."""
     return dtype if held.rounding_for(dtype) == "nearest" else torch.float32
 
 
@@ -97,7 +97,7 @@ def _take_to_peaks(group: dict[str, Any], rules: Sequence[str], schedules: Seque
 
 
 def _offloaded_keys(optimizer: Any) -> list[str]:
-    """As if the parameter were on a GPU."""
+    """The keys of the state that would be offloaded if the parameter were on a GPU."""
     (binding,) = optimizer._step_members()
     if not binding.settings[0]["storage"].offload:
         return []

@@ -125,15 +125,15 @@ class OptimizerHparams(CheckedHparams):
             )
             return
         _check_rates(values)
-        if (complaint := cls._complaint(values)) is not None:
+        if (complaint := cls._constructor_error(values)) is not None:
             defaults = {field.name: default_of(field) for field in dataclasses.fields(cls)}
             changed = [name for name in values if defaults[name] not in (dataclasses.MISSING, values[name])]
-            to_blame = [name for name in changed if cls._complaint({**values, name: defaults[name]}) is None]
+            to_blame = [name for name in changed if cls._constructor_error({**values, name: defaults[name]}) is None]
             raise ConfigError(f"{cls.optimizer_cls.__name__} refuses this: {complaint}", to_blame[:1])
 
     @classmethod
-    def _complaint(cls, values: Mapping[str, Any]) -> str | None:
-        """Only another library's class knows its ranges, so it is tried on a scratch tensor."""
+    def _constructor_error(cls, values: Mapping[str, Any]) -> str | None:
+        """What another library's class objects to, if anything. Only it knows its ranges, so it is tried out."""
         try:
             with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
                 warnings.simplefilter("ignore")
@@ -154,10 +154,10 @@ class OptimizerHparams(CheckedHparams):
     def _replaced_in(self, group: Any) -> set[str]:
         if not isinstance(group, dict) or "lr_mult" in group:  # a plan's values derive from these very fields
             return set()
-        own = {name: plain(group[name]) for name in self._values() if name in group}
+        values = {name: plain(group[name]) for name in self._values() if name in group}
         return {
             name
-            for name, value in own.items()
+            for name, value in values.items()
             if (list(value) if type(value) is tuple else value) != getattr(self, name)
         }
 
@@ -186,7 +186,7 @@ class FusedHparams(OptimizerHparams):
 
 
 def only_for_fused(options: Mapping[str, Any]) -> list[str]:
-    """Those of the options whose values another library's optimizer cannot be given."""
+    """The names of the options whose values another library's optimizer cannot be given."""
     given = {key: read_option(key, options[key]) for key in KERNEL_OPTIONS if key in options}
     return [key for key, value in given.items() if value not in (_OF_THE_OPTIMIZER[key], "nearest", "stochastic")]
 

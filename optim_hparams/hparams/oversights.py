@@ -36,6 +36,8 @@ def watch_for_oversights(optimizer: Optimizer, plan: Plan) -> None:
 
 
 class _Watcher:
+    """A step hook that warns of parameters unfrozen too late, and of a OneCycleLR that undoes the lr ratios."""
+
     def __init__(self, left_out: dict[str, Tensor], has_ratios: bool) -> None:
         self._left_out, self._has_ratios = left_out, has_ratios
 

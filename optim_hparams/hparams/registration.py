@@ -103,7 +103,9 @@ def _as_hparams(key: str, cls: Any) -> type[OptimizerHparams]:
             self.__post_init__()
         ),  # yahp's own would refuse an int in a field that takes any number
     }
-    takes_options = any(own.kind == own.VAR_KEYWORD for own in inspect.signature(cls).parameters.values())
+    takes_options = any(
+        argument.kind == argument.VAR_KEYWORD for argument in inspect.signature(cls).parameters.values()
+    )
     base = FusedHparams if issubclass(cls, FusedOptimizer) and takes_options else OptimizerHparams
     return dataclasses.make_dataclass(f"{cls.__name__}Hparams", fields_of(cls), bases=(base,), namespace=namespace)
 

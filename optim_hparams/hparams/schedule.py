@@ -125,7 +125,7 @@ class SchedulerHparams(CheckedHparams):
 
     def _all_times(self) -> list[str]:
         given = (getattr(self, name) for name in self._time_fields())
-        return [time for own in given for time in (own if isinstance(own, list) else [own]) if time]
+        return [time for value in given for time in (value if isinstance(value, list) else [value]) if time]
 
     def _units(self) -> set[str]:
         return {parse_time(time).unit for time in self._all_times()}

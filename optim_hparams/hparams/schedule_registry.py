@@ -77,7 +77,7 @@ def register_scheduler(name: str, cls: type[SchedulerHparams]) -> type[Scheduler
 
 
 def read_schedules(data: Any) -> list[SchedulerHparams]:
-    """From nothing, one schedule, or a list of them."""
+    """The schedules in a section, which may be empty, or hold one or a list."""
     if data is None or data == {}:
         return []
     if isinstance(data, str | Mapping) or not isinstance(data, Sequence):
@@ -102,7 +102,7 @@ def timetable(schedules: Sequence[SchedulerHparams], clock: Clock) -> Timetable:
     tracks, plateaus = [], []
     for index, hparams in enumerate(schedules):
         with under(*(path := schedule_path(schedules, index))):
-            track, own = hparams._track(clock)
+            track, its_plateaus = hparams._track(clock)
         tracks.append(track._replace(path=tuple(path)))
-        plateaus += own
+        plateaus += its_plateaus
     return Timetable(tracks, plateaus, clock, {unit for hparams in schedules for unit in hparams._units()})

@@ -36,9 +36,9 @@ class Timetable(NamedTuple):
         others = [track for track in self.tracks if track[1:4] != ("lr", (), False)]
         with under(*path):
             check_targets(groups, labels, others)
-            for group, own in zip(groups, labels) if others else ():
+            for group, rules in zip(groups, labels) if others else ():
                 check = partial(_check_group, optimizer, group)
-                check_ranges(group, drivers_of(group, own, others), others, self.clock.total_steps, check)
+                check_ranges(group, drivers_of(group, rules, others), others, self.clock.total_steps, check)
         sizes = {"tokens": self.clock.tokens_per_batch, "samples": self.clock.batch_size}
         per_step = {unit: size for unit, size in sizes.items() if size is not None}
         unit = next((name for short, name in _COUNTED.items() if short in self.units and name in per_step), None)
@@ -50,5 +50,5 @@ class Timetable(NamedTuple):
 
 def _check_group(optimizer: Optimizer, group: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
     for member in getattr(optimizer, "_members", [optimizer]):
-        if isinstance(member, FusedOptimizer) and any(group is own for own in member.param_groups):
+        if isinstance(member, FusedOptimizer) and any(group is candidate for candidate in member.param_groups):
             member._validate(changed)

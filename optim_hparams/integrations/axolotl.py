@@ -13,7 +13,7 @@ from ..hparams import KernelHparams
 from ..hparams.base import from_data
 from ..hparams.clip import read_clip
 from ..optim import FusedOptimizer
-from ..optim.reach import unwrapped
+from ..optim.wrapped import unwrapped
 from .transformers import RecipeMixin, hosted
 
 __all__ = ["Plugin"]

@@ -51,18 +51,18 @@ def configure_optimizers(
     estimate = sizes["total_steps"] if total_steps is None else None
     sizes["total_steps"] = total_steps or estimate
     optimizer, scheduler = recipe._build_for_trainer(module if model is None else model, sizes, resume)
-    companion = _Companion(scheduler, monitor, _prefix(module, model), estimate, averaged)
+    companion = _RecipeCallback(scheduler, monitor, _prefix(module, model), estimate, averaged)
     callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
     earlier = next((callback.lr_ratios for callback in callbacks if companion.replaces(callback)), None)
     companion.lr_ratios = LrRatios(trainer, scheduler, earlier)
-    callbacks[:] = [companion, *(own for own in callbacks if not companion.replaces(own))]
+    callbacks[:] = [companion, *(other for other in callbacks if not companion.replaces(other))]
     stepped = {"scheduler": scheduler, "interval": "step"} if module.automatic_optimization else scheduler
     return {"optimizer": optimizer, "lr_scheduler": stepped}
 
 
 def _prefix(module: lightning.LightningModule, model: Modules | None) -> str:
-    """For what is logged, so that two optimizers do not overwrite each other's figures."""
-    names = model if isinstance(model, Mapping) else [name for name, own in module.named_modules() if own is model]
+    """What goes before the logged names, so that two optimizers do not overwrite each other's figures."""
+    names = model if isinstance(model, Mapping) else [name for name, part in module.named_modules() if part is model]
     return f"{'+'.join(names)}/" if any(names) else ""
 
 
@@ -70,10 +70,10 @@ def _sizes(trainer: lightning.Trainer, tokens_per_sample: int | None) -> dict[st
     """A size that changes from epoch to epoch is left unknown."""
     total = trainer.estimated_stepping_batches  # which also sets the loader up
     batches, accumulations = trainer.num_training_batches, [trainer.accumulate_grad_batches]
-    for own in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(own, GradientAccumulationScheduler):
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, GradientAccumulationScheduler):
             epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else None
-            accumulations = list(map(own.get_accumulate_grad_batches, range(epochs or max(own.epochs) + 1)))
+            accumulations = list(map(callback.get_accumulate_grad_batches, range(epochs or max(callback.epochs) + 1)))
             total = sum(math.ceil(batches / n) for n in accumulations) if epochs and batches < math.inf else math.inf
             total = min(total, trainer.max_steps) if trainer.max_steps > 0 else total
     accumulated = accumulations[0] if len(set(accumulations)) == 1 else None
@@ -101,7 +101,7 @@ class _Hook:
         return _Hook, ()
 
 
-class _Companion(lightning.Callback):
+class _RecipeCallback(lightning.Callback):
     """Logs the main lr and the gradient norm, feeds a plateau schedule, and sets a schedule-free optimizer's mode."""
 
     lr_ratios: LrRatios
@@ -123,7 +123,9 @@ class _Companion(lightning.Callback):
 
     def replaces(self, other: object) -> bool:
         """An earlier call's for the same part of the model, or for the whole."""
-        return isinstance(other, _Companion) and (other._prefix == self._prefix or "" in (other._prefix, self._prefix))
+        return isinstance(other, _RecipeCallback) and (
+            other._prefix == self._prefix or "" in (other._prefix, self._prefix)
+        )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.lr_ratios.take_suggestion()
@@ -193,7 +195,7 @@ class _Companion(lightning.Callback):
         if self._saving_hook is not None:
             self._saving_hook.remove()
         # A later fit may have another optimizer. The list is a new one, since Lightning is going through the old.
-        trainer.callbacks = [own for own in trainer.callbacks if own is not self]
+        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)

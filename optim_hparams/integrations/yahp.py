@@ -21,7 +21,7 @@ from ..config import arguments
 from ..config.flags import is_flag
 from ..config.node import SEARCH, SECTIONS
 from ..config.reading import leading_keys
-from ..hparams.lookup import Lookup
+from ..hparams.catalog import RegistryCatalog
 from ..recipe import Recipe, as_recipe
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class RecipeMixin(yahp.Hparams):
 
     @classmethod
     def create(cls, f: Any = None, data: dict[str, Any] | None = None, cli_args: list[str] | bool = True) -> Self:
-        """As yahp's. Each recipe is read by `Recipe.load`, with the flags that are meant for it."""
+        """yahp's `create`. Each recipe is read by `Recipe.load`, with the flags that are meant for it."""
         words = sys.argv[1:] if cli_args is True else list(cli_args or ())
         file_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         file_parser.add_argument("-f", "--file")
@@ -100,7 +100,7 @@ class RecipeMixin(yahp.Hparams):
         is_alone, prefix = len(cls._recipe_fields) == 1, f"{name}."
         files, overrides, words = _take_flags_of(name, words)
         source = files or (source.to_dict() if isinstance(source, Recipe) else source) or {}
-        flags = arguments.flags_for(source, [*overrides, *words], Lookup())
+        flags = arguments.flags_for(source, [*overrides, *words], RegistryCatalog())
         if arguments.wants_help(words):
             parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
             parser.add_argument_group(name, f"--{name} FILE replaces it. {arguments.OVERRIDES_HELP}")
@@ -151,7 +151,7 @@ def _refuse_other_keys(source: Any) -> None:
     """A file may hold a trainer's other keys, but the field holds only the recipe."""
     if isinstance(source, Mapping):
         known = (*SECTIONS, SEARCH, "inherits")
-        allowed = {*map(fold, known), *leading_keys(source, Lookup())}
+        allowed = {*map(fold, known), *leading_keys(source, RegistryCatalog())}
         for key in source:
             if fold(key) not in allowed:
                 raise ConfigError(unknown("key", key, known), [key])

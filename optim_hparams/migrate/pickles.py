@@ -1,7 +1,7 @@
 """Bringing the attributes of a pickled object up to date. Each function serves one `__setstate__`.
 
-Pickles also name two functions that nothing else needs: `Decoded` in `params/eight_bit.py`, and `stable_then_linear` in
-`schedules/shapes.py`.
+Pickles also name functions that nothing else needs: `Decoded` in `params/eight_bit.py`, and `inverse_sqrt` and
+`stable_then_linear` in `schedules/shapes.py`.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ _HALF_FILLED = (
 
 
 def version_of(saved: Mapping[str, Any], whose: str) -> int:
-    """That of a group or a scheduler. Other libraries' have none, and count as today's."""
+    """The format version of a group or a scheduler. Other libraries' have none, and count as today's."""
     version = saved.get("format_version", FORMAT_VERSION)
     if not isinstance(version, Integral) or isinstance(version, bool) or not 1 <= int(version) <= FORMAT_VERSION:
         raise ValueError(
@@ -59,5 +59,5 @@ def upgraded_scheduler(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_our_scheduler(saved: Mapping[str, Any]) -> bool:
-    """In any format. A Trainer without a recipe has one of ours only if 0.2.0 began the run."""
+    """Whether we saved it, in any format. A Trainer without a recipe has ours only if 0.2.0 began the run."""
     return "sets_lr" in saved

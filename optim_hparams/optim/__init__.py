@@ -16,10 +16,10 @@ from .lion import DecoupledLionW, Lion
 from .muon import Muon
 from .options import Options
 from .prodigy import Prodigy
-from .reach import averaged, recording, set_clip, stepping_in_backward
 from .rmsprop import RMSprop, RMSpropTF
 from .schedule_free import AdamWScheduleFree
 from .sgd import SGD, DecoupledSGDW
+from .wrapped import averaged, recording, set_clip, stepping_in_backward
 
 __all__ = [
     "LARS",

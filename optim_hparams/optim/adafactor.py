@@ -176,9 +176,9 @@ class AdafactorHF(FusedOptimizer):
         **options: Unpack[TorchOptions],
     ) -> None:
         defaults = {"lr": lr, "eps": eps, "clip_threshold": clip_threshold, "decay_rate": decay_rate, "beta1": beta1}
-        own = {"weight_decay": weight_decay, "scale_parameter": scale_parameter}
+        scaling = {"weight_decay": weight_decay, "scale_parameter": scale_parameter}
         # transformers' class needs the last two, should it load this one's checkpoint.
-        super().__init__(params, {**defaults, **own, "relative_step": False, "warmup_init": False}, **options)
+        super().__init__(params, {**defaults, **scaling, "relative_step": False, "warmup_init": False}, **options)
 
     @classmethod
     def _validate(cls, group: Mapping[str, Any]) -> dict[str, Any]:

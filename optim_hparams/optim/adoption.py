@@ -25,10 +25,10 @@ from .lion import Lion
 from .muon import Muon
 from .options import Options, defaults_of, read_option
 from .prodigy import Prodigy
-from .reach import unwrapped
 from .rmsprop import RMSprop, RMSpropTF
 from .schedule_free import AdamWScheduleFree
 from .sgd import SGD
+from .wrapped import unwrapped
 
 _EQUIVALENTS: dict[str, Any] = {
     "adam": Adam, "adamw": AdamW, "radam": RAdam, "sgd": SGD, "rmsprop": RMSprop, "rmsprop_tf": RMSpropTF, "lion": Lion,
@@ -103,8 +103,10 @@ def _overridden(cls: type, base: type) -> list[str]:
 def _equivalent(optimizer: Optimizer, entry: Foreign, options: Mapping[str, Any]) -> FusedOptimizer:
     cls, held = _EQUIVALENTS[entry.key], entry.held(optimizer)
     on_object = {name: getattr(optimizer, name) for name in entry.attributes}
-    defaults, *groups = ({**entry.settings(own), **on_object} for own in (optimizer.defaults, *optimizer.param_groups))
-    clips = {own.pop("clip", None) for own in (defaults, *groups)}
+    defaults, *groups = (
+        {**entry.settings(group), **on_object} for group in (optimizer.defaults, *optimizer.param_groups)
+    )
+    clips = {group.pop("clip", None) for group in (defaults, *groups)}
     if len(clips) > 1:
         raise ValueError("its groups clip at different norms")
     for group, original in zip(groups, optimizer.param_groups):
@@ -132,12 +134,12 @@ def _equivalent(optimizer: Optimizer, entry: Foreign, options: Mapping[str, Any]
 
 
 def _hand_over(original: Optimizer, ours: FusedOptimizer) -> None:
-    """From here on nothing can fail."""
+    """Give `ours` the original's groups and hooks, and disable the original. Nothing here can fail."""
     for group, new in zip(original.param_groups, ours.param_groups):
         group.clear()
         group.update(new)
     ours.param_groups, original.state = original.param_groups, ours.state
-    ours._outlines.note(ours.param_groups)
+    ours._flat_shards.note(ours.param_groups)
     vars(ours).update({name: hooks for name, hooks in vars(original).items() if holds_hooks(name)})
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:

@@ -20,6 +20,8 @@ from ..rules.rule import Groups
 
 
 class Average(NamedTuple):
+    """A group, with the way to each of its parameters' averaged weights."""
+
     group: dict[str, Any]
     of: Callable[[Tensor], Tensor | None]  # None if the parameter is its own average, as before its first step
 
@@ -37,7 +39,7 @@ class Buffers:
         }
 
     def floats(self) -> dict[str, Tensor]:
-        """This process's part of each one that can be averaged, by name."""
+        """This process's part of each buffer that can be averaged, by name."""
         found = ((name, table.get(attribute)) for name, (table, attribute) in self._places.items())
         return {name: local(buffer) for name, buffer in found if buffer is not None and buffer.dtype in FLOATS}
 

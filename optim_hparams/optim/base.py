@@ -19,11 +19,11 @@ from .._errors import ConfigError, under
 from .._numbers import number, whole_number
 from .._torch import disable_dynamo, holds_hooks, hooks_of, is_step_watched
 from ..checkpoint.loading import load_into
-from ..checkpoint.restorer import Request, Restorer
+from ..checkpoint.restorer import LoadRequest, Restorer
 from ..compiler.averaging import AVERAGE, OF_BUFFER
 from ..migrate import pickles
 from ..params.coded_state import for_users
-from ..params.flattening import BY_REPLACING, Outlines
+from ..params.flattening import BY_REPLACING, FlatShardDetector
 from ..params.record import Record
 from ..step.binding import Binding
 from ..step.pending import SkipState, skipped_steps
@@ -56,8 +56,17 @@ def _for_partial_view(members: Sequence[Member], policy: Policy, flattening: str
 
 
 def copyable_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """As in torch, hooks and a scheduler's patched methods stay behind. So does anything that holds addresses."""
-    left_out = ("step", "add_param_group", "_stepper", "_binding", "_clipping", "recording", "_in_flight", "_outlines")
+    """The attributes without hooks and a scheduler's patches, as in torch, and without what holds addresses."""
+    left_out = (
+        "step",
+        "add_param_group",
+        "_stepper",
+        "_binding",
+        "_clipping",
+        "recording",
+        "_in_flight",
+        "_flat_shards",
+    )
     return {key: value for key, value in vars(optimizer).items() if key not in left_out and not holds_hooks(key)}
 
 
@@ -76,12 +85,12 @@ class ClippingOptimizer(Optimizer):
     _shows_averages = False
     _buffers = Buffers()
     _averaging: list[bool] | None = None  # for each group, whether it kept an average at the last step
-    _rule_optimizers: Mapping[str, str] = {}  # see `Request`
+    _rule_optimizers: Mapping[str, str] = {}  # see `LoadRequest`
 
     def _start(self, clip: ClipLike, nonfinite: str, max_skips: int | None) -> None:
-        """Call once the groups exist."""
-        self._stepper, self._clipping, self._outlines = Stepper(), Clipping(), Outlines()
-        self._outlines.note(self.param_groups)
+        """Set up clipping and stepping. A subclass calls this once its groups exist."""
+        self._stepper, self._clipping, self._flat_shards = Stepper(), Clipping(), FlatShardDetector()
+        self._flat_shards.note(self.param_groups)
         self._in_zero_shard = is_built_inside_zero()
         self._nonfinite = read_option("nonfinite", nonfinite)
         self.clip_factor = 1.0
@@ -103,7 +112,7 @@ class ClippingOptimizer(Optimizer):
     def _checkpoint(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _members_that_are_fused(self) -> Sequence[Any]:
+    def _fused_members(self) -> Sequence[Any]:
         raise NotImplementedError
 
     @property
@@ -134,7 +143,7 @@ class ClippingOptimizer(Optimizer):
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped."""
-        with self._stepper.at_rest(self.param_groups):
+        with self._stepper.between_steps(self.param_groups):
             return skipped_steps(self.param_groups)
 
     @property
@@ -168,13 +177,13 @@ class ClippingOptimizer(Optimizer):
             stepper.refuse_if_busy("step()")
             stepper.finish_previous_step(groups)
             members, policy = self._step_members(), self._policy()
-            if (flattening := self._outlines.flattening(groups)) or self._in_zero_shard:
+            if (flattening := self._flat_shards.flattening(groups)) or self._in_zero_shard:
                 policy = _for_partial_view(members, policy, flattening)
             if stepper.record is not None:
                 stepper.record.begin_step(groups)
             stepper.step(members, groups, policy)
             self._note_skip_state()
-            self._tend_averages(members)
+            self._update_averages(members)
         return loss
 
     def average_buffers(self, model: torch.nn.Module) -> None:
@@ -184,22 +193,22 @@ class ClippingOptimizer(Optimizer):
         """
         self._buffers = Buffers(model)
 
-    def _learn_of(self, model: torch.nn.Module) -> None:
+    def _attach_model(self, model: torch.nn.Module) -> None:
         """What only the model can tell."""
         if not self._buffers.floats():
             self.average_buffers(model)
-        self._outlines.note_model(model)
+        self._flat_shards.note_model(model)
 
     def _require_averages(self) -> None:
-        if not any(member._averages() for member in self._members_that_are_fused()):
+        if not any(member._averages() for member in self._fused_members()):
             raise ConfigError("no average of the weights is kept: give the optimizer an ema_decay", ["averaged"])
 
     def _state_with_buffers(self) -> dict[str, Any]:
         """The state that holds the buffers' averages: that of the first fused parameter."""
-        groups = (group for member in self._members_that_are_fused() for group in member.param_groups)
+        groups = (group for member in self._fused_members() for group in member.param_groups)
         return next((self.state[param] for group in groups for param in group["params"]), {})
 
-    def _tend_averages(self, members: Sequence[Member]) -> None:
+    def _update_averages(self, members: Sequence[Member]) -> None:
         """After a step, drop the averages that have been paused, and advance those of the buffers."""
         groups = [settings for member in members if isinstance(member, Binding) for settings in member.settings]
         averaging = [group.get("ema_decay") is not None for group in groups]
@@ -234,9 +243,9 @@ class ClippingOptimizer(Optimizer):
         `model`, so that its gathered copies of the weights are dropped on the way in and out.
         """
         why = "inside `averaged()`, where the model holds the averages and not the weights that are being trained"
-        if self._outlines.flattening(self.param_groups) == BY_REPLACING:
+        if self._flat_shards.flattening(self.param_groups) == BY_REPLACING:
             raise RuntimeError(f"the averages cannot reach the model, since {BY_REPLACING}")
-        members = self._members_that_are_fused()
+        members = self._fused_members()
         averages = [average for member in members for average in member._averages()]
         check_averages(averages, self.param_groups, self.state, self._buffers, model)
         of_buffers = self._buffers.averages_in(self._state_with_buffers()) if self.state else []
@@ -261,16 +270,16 @@ class ClippingOptimizer(Optimizer):
             stepping_in_backward(self, self._stepper, self._step_members, self._policy) as members,
         ):
             yield
-        self._tend_averages(members)
+        self._update_averages(members)
 
     def _skip_state(self) -> dict[str, Any]:
-        """As much of it as this optimizer has a use for."""
+        """What a checkpoint must hold for this optimizer's skipping to go on as it would have."""
         clip, skips = self._clipping.clip, self._stepper.skips
         window = {"norm_window": list(skips.norm_window)} if clip is not None and clip.spike_sigma is not None else {}
         return window if self._max_skips is None else {**window, "skips_in_a_row": skips.skips_in_a_row}
 
     def _note_skip_state(self) -> None:
-        """Some loaders take from a checkpoint only the keys that the groups have."""
+        """Copy that into the first group, since some loaders read only the keys that the groups have."""
         if (skip_state := self._skip_state()) and self.param_groups:
             self.param_groups[0].update(skip_state)
 
@@ -316,14 +325,14 @@ class ClippingOptimizer(Optimizer):
                     "the step, or use per_param, value or adaptive clipping with nonfinite='propagate'"
                 )
             if (kind not in (None, "value") or decides_for_all) and (
-                how := self._outlines.flattening(self.param_groups)
+                how := self._flat_shards.flattening(self.param_groups)
             ):
                 raise ConfigError(_NORMS_WOULD_BE_LOCAL.format(how))
 
     @disable_dynamo
     def state_dict(self) -> dict[str, Any]:
         """torch's `state` and `param_groups`."""
-        with self._stepper.at_rest(self.param_groups, "state_dict()"):
+        with self._stepper.between_steps(self.param_groups, "state_dict()"):
             for pre_hook in hooks_of(self, "state_dict_pre"):
                 pre_hook(self)
             self._note_skip_state()
@@ -354,9 +363,9 @@ class ClippingOptimizer(Optimizer):
         state_dict = dict(state_dict)
         for pre_hook in hooks_of(self, "load_state_dict_pre"):
             state_dict = pre_hook(self, state_dict) or state_dict
-        with self._stepper.at_rest(self.param_groups, "load_state_dict()"), torch.no_grad():
+        with self._stepper.between_steps(self.param_groups, "load_state_dict()"), torch.no_grad():
             clip = self.clip.threshold if self.clip is not None and self.clip.type == "norm" else None
-            request = Request(
+            request = LoadRequest(
                 hparams or self._resume_policy,
                 strict,
                 rename,
@@ -365,21 +374,21 @@ class ClippingOptimizer(Optimizer):
                 self._buffers.floats(),
                 self._rule_optimizers,
             )
-            load_into(self._restorers(), self.param_groups, self.state, state_dict, request, self._recall)
+            load_into(self._restorers(), self.param_groups, self.state, state_dict, request, self._load_extra_state)
             self._note_skip_state()
         for post_hook in hooks_of(self, "load_state_dict_post"):
             post_hook(self)
 
-    def _recall(self, first_group: Mapping[str, Any], buffer_averages: dict[str, Tensor]) -> None:
+    def _load_extra_state(self, first_group: Mapping[str, Any], buffer_averages: dict[str, Tensor]) -> None:
         self._stepper.skips = SkipState.read(first_group)
         self._averaging = None
         if buffer_averages:
             self._state_with_buffers().update(buffer_averages)
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._stepper.at_rest(self.param_groups, "copying or pickling the optimizer"):
+        with self._stepper.between_steps(self.param_groups, "copying or pickling the optimizer"):
             self._clipping.follow(self.param_groups)
-            for member in self._members_that_are_fused():
+            for member in self._fused_members():
                 member._in_flight.wait()
             return {**copyable_attributes(self), "_clip": self.clip, "_saved_skip_state": self._skip_state()}
 
@@ -389,7 +398,7 @@ class ClippingOptimizer(Optimizer):
         # Skip the version of torch.optim.AdamW and its like, which would rewrite the groups and the counts.
         Optimizer.__setstate__(self, attributes)
         if "_clip" in state:
-            self._stepper, self._clipping, self._outlines = Stepper(), Clipping(), Outlines()
+            self._stepper, self._clipping, self._flat_shards = Stepper(), Clipping(), FlatShardDetector()
             self._clipping.assign(state["_clip"], self.param_groups)
             self._stepper.skips = SkipState.read(state.get("_saved_skip_state", {}))
             states = state.get("state", {})

@@ -35,7 +35,7 @@ def _tag_of(optimizer: Optimizer) -> str:
 
 
 class Combined(ClippingOptimizer):
-    """Its groups and state are its members' own, and it offers their public methods, such as `train` and `eval`.
+    """Several optimizers as one. It shares their groups and state, and offers their methods, such as `eval`.
 
     Args:
         members: Optimizers over different parameters. The first takes groups that are added later.
@@ -69,7 +69,7 @@ class Combined(ClippingOptimizer):
         Optimizer.__setstate__(self, {"defaults": shared})
         self._members, self._fuse, self.rounding = list(members), fuse, rounding
         self._groups = [group for member in members for group in member.param_groups]
-        self._hand_out()
+        self._sync_members()
         self._start(clip, nonfinite, max_skips)
 
     @property
@@ -85,7 +85,7 @@ class Combined(ClippingOptimizer):
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
-        for member in self._members_that_are_fused():
+        for member in self._fused_members():
             member._in_flight.wait()
         return self._members[0].state
 
@@ -103,19 +103,19 @@ class Combined(ClippingOptimizer):
             raise ValueError("some parameters appear in more than one parameter group")
         if "param_names" in self.param_groups[0] and not any(isinstance(item, tuple) for item in params):
             group.setdefault("param_names", placeholder_names(len(self.param_groups), len(params)))
-        self._hand_out()
+        self._sync_members()
         self._members[0].add_param_group(group)
         if len(self._members) > 1:
             self._groups.append(self._members[0].param_groups[-1])
-        self._hand_out()
+        self._sync_members()
 
-    def _hand_out(self) -> list[Optimizer]:
+    def _sync_members(self) -> list[Optimizer]:
         """Bring the members up to date with edits of `param_groups`, tag their groups and pool their state."""
         members, groups = self._members, self.param_groups
         if len(members) > 1:
             owners = {id(group): member for member in members for group in member.param_groups}
             if owners.keys() != set(map(id, groups)):
-                self._share_out(groups, owners)
+                self._assign_groups(groups, owners)
         for member in members:
             if member.state is not self.state:  # its own load_state_dict makes a new one
                 self.state.update(member.state)
@@ -125,7 +125,7 @@ class Combined(ClippingOptimizer):
                     group.update({**member.defaults, **tags_for(_tag_of(member)), **group})
         return members
 
-    def _share_out(self, groups: list[dict[str, Any]], owners: dict[int, Optimizer]) -> None:
+    def _assign_groups(self, groups: list[dict[str, Any]], owners: dict[int, Optimizer]) -> None:
         """A new dict goes to the member that had its parameters, or else to the one that it is tagged for."""
         had = {id(param): member for member in self._members for g in member.param_groups for param in g["params"]}
         tagged = {_tag_of(member): member for member in reversed(self._members)}
@@ -140,21 +140,21 @@ class Combined(ClippingOptimizer):
             member._step_members()[0]
             if self._fuse and isinstance(member, FusedOptimizer)
             else Unfused(member, self.rounding)
-            for member in self._hand_out()
+            for member in self._sync_members()
         ]
 
-    def _members_that_are_fused(self) -> list[FusedOptimizer]:
+    def _fused_members(self) -> list[FusedOptimizer]:
         return [member for member in self._members if isinstance(member, FusedOptimizer)]
 
     def _restorers(self) -> list[Restorer]:
         restorers: list[Restorer] = []
-        for number, member in enumerate(self._hand_out()):
+        for number, member in enumerate(self._sync_members()):
             is_ours = isinstance(member, ClippingOptimizer)
             restorers += member._restorers() if is_ours else [UnfusedRestorer(member, number, self.rounding)]  # type: ignore[attr-defined]
         return restorers
 
     def _checkpoint(self) -> dict[str, Any]:
-        return joined_checkpoint(self._hand_out(), self.param_groups)
+        return joined_checkpoint(self._sync_members(), self.param_groups)
 
     def __getattr__(self, name: str) -> Any:
         members = () if name.startswith("_") else self._members
@@ -179,7 +179,7 @@ class Combined(ClippingOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # torch copies only an optimizer's defaults, groups and state, but some classes keep settings elsewhere.
-        return {**super().__getstate__(), "attributes": list(map(copyable_attributes, self._hand_out()))}
+        return {**super().__getstate__(), "attributes": list(map(copyable_attributes, self._sync_members()))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "attributes"})

@@ -144,17 +144,17 @@ class FusedOptimizer(ClippingOptimizer):
             for _, other in unnamed:
                 del other["param_names"]
             raise
-        if hasattr(self, "_outlines"):  # `_start` notes the first groups
-            self._outlines.note([group])
+        if hasattr(self, "_flat_shards"):  # `_start` notes the first groups
+            self._flat_shards.note([group])
 
     def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
         """A checked copy of a group, with the defaults and our own keys."""
         if not isinstance(given, dict) or "params" not in given:
             raise TypeError(f"a parameter group is a dict with the key 'params', got {brief(given)}")
-        own = {key: value for key, value in given.items() if key != "params"}
-        self._check_keys(own)
-        own |= {name: read_option(name, own[name]) for name in _OF_STORAGE if name in own}
-        group = self._normalised({**self.defaults, **{k: v for k, v in own.items() if k not in _OPTIMIZER_WIDE}})
+        settings = {key: value for key, value in given.items() if key != "params"}
+        self._check_keys(settings)
+        settings |= {name: read_option(name, settings[name]) for name in _OF_STORAGE if name in settings}
+        group = self._normalised({**self.defaults, **{k: v for k, v in settings.items() if k not in _OPTIMIZER_WIDE}})
         group.setdefault("decay_lr", float(group["lr"]))
         group.setdefault("rounding_seed", 0)
         for name, start in self.rule.kept.items():
@@ -218,9 +218,9 @@ class FusedOptimizer(ClippingOptimizer):
         return [binding]
 
     def _share_first_groups_numbers(self, settings: Sequence[dict[str, Any]]) -> None:
-        for own in settings[1:]:
-            own.update({name: settings[0][name] for name in self.rule.once})
-            self._check_agreement(settings[0], own)
+        for group in settings[1:]:
+            group.update({name: settings[0][name] for name in self.rule.once})
+            self._check_agreement(settings[0], group)
 
     def _check_agreement(self, first: Mapping[str, Any], other: Mapping[str, Any]) -> None:
         for key in self._same_in_all_groups:
@@ -237,7 +237,7 @@ class FusedOptimizer(ClippingOptimizer):
         groups = (group for group in self.param_groups if group.get("ema_decay") is not None)
         return [Average(group, lambda param: self.state.get(param, {}).get(averaging.AVERAGE)) for group in groups]
 
-    def _members_that_are_fused(self) -> list[FusedOptimizer]:
+    def _fused_members(self) -> list[FusedOptimizer]:
         return [self]
 
     def _restorers(self) -> list[Restorer]:

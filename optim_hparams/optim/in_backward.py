@@ -65,7 +65,7 @@ class _Collector:
         stream = torch.cuda.current_stream(param.device) if param.is_cuda else None
         with self._stepper.lock:
             self.arrived.add(place)
-            waiting = next((own for own in self._waiting if own.stream == stream), None)
+            waiting = next((queue for queue in self._waiting if queue.stream == stream), None)
             if waiting is None:
                 self._waiting.append(waiting := _Waiting(stream))
             waiting.grads[place], param.grad = grad, None
@@ -74,7 +74,7 @@ class _Collector:
                 self._step(waiting)
 
     def step_the_rest(self) -> None:
-        """After backward, which makes the current stream wait for the others."""
+        """Step what is left once backward has ended, by when the current stream waits for the others."""
         for place, param in self.params.items():  # those that only an earlier micro-batch used
             if param.grad is not None and place not in self.arrived:
                 self.take(place, param)
@@ -86,9 +86,9 @@ class _Collector:
             with self._stepper.lock:
                 self._stepper.step(self._members, self._groups, self._policy, only=resting)
 
-    def give_back(self) -> None:
+    def return_unstepped_gradients(self) -> None:
         """Return the gradients that have not stepped."""
-        for place, grad in chain.from_iterable(own.grads.items() for own in self._waiting):
+        for place, grad in chain.from_iterable(waiting.grads.items() for waiting in self._waiting):
             param = self.params[place]
             param.grad = grad if param.grad is None else grad + param.grad
 
@@ -127,8 +127,8 @@ def stepping_in_backward(
             yield members
         collector.step_the_rest()
     except BaseException as error:
-        collector.give_back()
-        _say_how_far(error, collector.stepped, len(collector.params))
+        collector.return_unstepped_gradients()
+        _report_progress(error, collector.stepped, len(collector.params))
         raise
     finally:
         stepper.backends, stepper.last_plan = collector.backends, None
@@ -136,7 +136,7 @@ def stepping_in_backward(
     _call_step_hooks(optimizer, "post")
 
 
-def _say_how_far(error: BaseException, stepped: int, everyone: int) -> None:
+def _report_progress(error: BaseException, stepped: int, everyone: int) -> None:
     progress = f"stepping_in_backward() was cut short when {stepped} of {everyone} parameters had stepped"
     if 0 < stepped < everyone:
         progress += ", so the model is halfway through a step"

@@ -150,5 +150,5 @@ class LARS(sgd.WithMomentum, torch_optimizer.LARS):
         **options: Unpack[TorchOptions],
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        own = {"nesterov": nesterov, "trust_coefficient": trust_coefficient, "eps": eps}
-        super().__init__(params, {**defaults, **own}, **options)
+        trust = {"nesterov": nesterov, "trust_coefficient": trust_coefficient, "eps": eps}
+        super().__init__(params, {**defaults, **trust}, **options)

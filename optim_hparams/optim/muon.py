@@ -106,7 +106,7 @@ def _normalised(x: Tensor, group: Group) -> Tensor:
 
 
 def _in_16_bits(stack: Tensor, group: Group) -> Tensor:
-    """For parameters that are one matrix each. The passes scale the result, and have normalised an fp16 stack."""
+    """Orthogonalise whole parameters in place. The passes scale the result, and have normalised an fp16 stack."""
     if stack.numel() == 0:
         return stack
     for matrices in _pieces(stack.flatten(2)):
@@ -117,12 +117,12 @@ def _in_16_bits(stack: Tensor, group: Group) -> Tensor:
 
 
 def _pieces(stack: Tensor) -> Sequence[Tensor]:
-    """On the CPU, batching gains nothing, and a parameter's bits would depend on what it is stacked with."""
+    """The stack, or on the CPU each matrix alone: batching gains nothing there, and would change the last bits."""
     return stack.split(1) if stack.is_cpu else [stack]
 
 
 def _cut(x: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
-    """As `split`, whose views lazy devices cannot write through."""
+    """`Tensor.split`, but with views that lazy devices can write through."""
     return [x.narrow(dim, stop - size, size) for stop, size in zip(accumulate(sizes), sizes)]
 
 
@@ -131,9 +131,11 @@ def _orthogonal_updates(stack: Tensor, group: Group, row_var: Tensor | None = No
         return stack
     _, rows, columns = _as_matrices(group, stack.shape[1:])
     sizes, dim = _split(group, rows, columns)
-    for piece, own in zip(_pieces(stack), repeat(None) if row_var is None else _pieces(row_var)):
+    for piece, piece_var in zip(_pieces(stack), repeat(None) if row_var is None else _pieces(row_var)):
         parts = _cut(piece.view(-1, rows, columns), sizes, dim)
-        variances = repeat(None) if own is None else _cut(own.flatten(0, 1), [part.shape[1] for part in parts], 1)
+        variances = (
+            repeat(None) if piece_var is None else _cut(piece_var.flatten(0, 1), [part.shape[1] for part in parts], 1)
+        )
         for part, variance in zip(parts, variances):
             part.copy_(_orthogonal_update(part, group, variance))
     return stack

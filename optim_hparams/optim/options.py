@@ -63,7 +63,7 @@ class Options(KernelOptions, total=False):
 
 
 class TorchOptions(Options, total=False):
-    """With those that torch's own optimizers have."""
+    """`Options`, with the keyword arguments that torch's own optimizers have."""
 
     maximize: Annotated[bool, Option("torch", False, "Ascend instead of descending.")]
     foreach: Annotated[bool | None, Option("torch", None, "It has no effect, since `backend` chooses.")]

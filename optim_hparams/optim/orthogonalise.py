@@ -76,7 +76,7 @@ def _runs(polynomials: Sequence[Polynomial]) -> list[Sequence[Polynomial]]:
 def _with_symmetric_products(x: Tensor, polynomials: Sequence[Polynomial], product: Product) -> Tensor:
     """All polynomials in `R` are symmetric and commute, so only the products with `X` itself need both triangles."""
     is_square = x.shape[1] == x.shape[2]  # then steps on R alone save nothing
-    runs = [[own] for own in polynomials] if is_square else _runs(polynomials)
+    runs = [[step] for step in polynomials] if is_square else _runs(polynomials)
     given = x
     x = x.contiguous()
     for number, steps in enumerate(runs, 1):
@@ -91,7 +91,7 @@ def _with_symmetric_products(x: Tensor, polynomials: Sequence[Polynomial], produ
 
 
 def _combined_in_fp16(polynomials: Sequence[Polynomial], gram: Tensor, product: Product) -> Tensor:
-    """As `_combined`. Each factor is held without its `aI`, which would swamp the rest, and that is added in fp32."""
+    """`_combined` in fp16. Each factor is held without its `aI`, which would swamp the rest and is added in fp32."""
     for number, (a, b, c) in enumerate(polynomials, 1):
         factor = product(gram, gram, gram, c, b)
         if number == 1:

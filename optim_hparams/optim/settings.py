@@ -38,11 +38,11 @@ class Checker:
             "ema_decay": SHARE._replace(optional=True),
             **ranges,
         }
-        self._numbers = [(key, *own) for key, own in every.items() if isinstance(own, Range)]
+        self._numbers = [(key, *allowed) for key, allowed in every.items() if isinstance(allowed, Range)]
         betas = defaults.get("betas")
         self._lists: dict[str, list[Range] | None] = {
             "betas": [BELOW_ONE] * len(betas) if isinstance(betas, tuple | list) else None,
-            **{key: own for key, own in every.items() if isinstance(own, list)},
+            **{key: allowed for key, allowed in every.items() if isinstance(allowed, list)},
         }
 
     def read(self, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,4 +93,6 @@ def _read_list(key: str, values: Any, ranges: list[Range] | None) -> tuple[float
     if not is_list or (ranges is not None and len(ranges) != len(values)):
         raise ConfigError(f"expected {len(ranges) if ranges else 'a list of'} numbers, got {brief(values)}", [key])
     pairs = zip(values, ranges or [BELOW_ONE] * len(values))
-    return tuple(None if value is None and own.optional else number(key, value, own) for value, own in pairs)
+    return tuple(
+        None if value is None and allowed.optional else number(key, value, allowed) for value, allowed in pairs
+    )

@@ -54,7 +54,7 @@ class _Floats:
 
 
 class CodedState(_Dict):
-    """As a dict it stores codes and scales. As a mapping it also has each such state under its own name.
+    """A parameter's state that stores 8-bit codes or host tensors, and shows them as ordinary tensors.
 
     Reading `exp_avg` decodes it into a real tensor. Edits of that are encoded at the next step or save, or once it has
     been dropped and other parameters' states are read. While it is in use, each step brings it up to date.
@@ -129,7 +129,7 @@ class CodedState(_Dict):
         dict.clear(self)
 
     def encode_edits(self, only_dropped: bool = False) -> None:
-        """It also lets go of the floats that nobody uses."""
+        """Store the user's edits in the codes, and let go of the floats that nobody uses."""
         for name, floats in list(self.floats.items()):
             if (is_in_use := floats.is_in_use()) and only_dropped:
                 continue
@@ -180,7 +180,7 @@ def _fits(floats: Any, codes: Tensor) -> bool:
 
 
 class _DecodedStates:
-    """Those that have floats, so that a walk over all states leaves only its last two decoded."""
+    """The states that are decoded now. A walk over all states leaves only its last two decoded."""
 
     def __init__(self) -> None:
         self._states: dict[int, weakref.ref[CodedState]] = {}  # the latest is last

@@ -27,7 +27,7 @@ def eight_bit_keys(name: str) -> list[str]:
 
 
 def eight_bit_names(state: Mapping[Any, Any]) -> list[str]:
-    """Those of the states that have codes and scales."""
+    """The names of the states that have codes and scales."""
     names = (key.removesuffix(_CODES) for key in state if isinstance(key, str) and key.endswith(_CODES))
     return [name for name in names if name + _SCALES in state]
 
@@ -47,14 +47,14 @@ def check_eight_bit(name: str, state: Mapping[str, Any]) -> None:
 
 
 def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """It is exact in bf16 too."""
+    """The values that the codes stand for. They are exact in bf16 too."""
     floats = torch.empty_like(codes, dtype=dtype)
     _convert([local(codes), scales.to(local(codes).device).contiguous()], [local(floats)])
     return floats
 
 
 def encode(floats: Tensor, codes: Tensor, scales: Tensor, seed: int | None = None) -> None:
-    """To the nearest values, or with a `seed` stochastically. `floats` lie in memory as `codes` do."""
+    """Fill the codes and scales. With a `seed` it rounds stochastically. `floats` lie in memory as `codes` do."""
     beside_the_codes = scales.to(local(codes).device)  # offloaded codes are on the host, and their scales are not
     _convert([local(floats)], [local(codes), beside_the_codes], seed)
     if beside_the_codes is not scales:
@@ -71,7 +71,7 @@ def encoded_exactly(floats: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def new_scales(codes: Tensor) -> Tensor:
-    """With these, codes of 0 stand for 0."""
+    """Scales under which codes of 0 stand for 0."""
     return codes.new_ones(-(-codes.numel() // BLOCK), dtype=torch.int16)
 
 
@@ -80,7 +80,7 @@ def _convert(source: list[Tensor], target: list[Tensor], seed: int | None = None
         return
     kernel_pass = conversion(source[0].dtype, target[0].dtype, is_stochastic=seed is not None)
     operands = (*storage.operands("source", source[0].dtype), *storage.operands("target", target[0].dtype))
-    tensors = {operand.name: [own] for operand, own in zip(operands, source + target)}
+    tensors = {operand.name: [tensor] for operand, tensor in zip(operands, source + target)}
     obstacle = None if all(map(is_plain, source + target)) else "a subclass"
     backend = choose_backend("auto", [kernel_pass], source[0].device, obstacle)
     numbers = np.ones((1, max(columns_used(kernel_pass), SEED + 1)))

@@ -21,7 +21,7 @@ class _Given(NamedTuple):
     has_matrices: bool
 
 
-class Outlines:
+class FlatShardDetector:
     """What each group held when it was first seen."""
 
     def __init__(self) -> None:
@@ -38,7 +38,9 @@ class Outlines:
     def note(self, groups: Sequence[Mapping[str, Any]]) -> None:
         for group in groups:
             if id(group) not in self._given and (params := group["params"]):
-                self._given[id(group)] = _Given(group, frozenset(map(id, params)), any(own.ndim > 1 for own in params))
+                self._given[id(group)] = _Given(
+                    group, frozenset(map(id, params)), any(param.ndim > 1 for param in params)
+                )
 
     def flattening(self, groups: Sequence[Mapping[str, Any]]) -> str | None:
         """How the tensors have been flattened, if they have."""

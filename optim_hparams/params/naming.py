@@ -14,7 +14,7 @@ _MOST_LISTED = 5
 
 
 def without_wrappers(name: str) -> str:
-    """Without what DDP, `torch.compile`, activation checkpointing and FSDP add."""
+    """A parameter's name without what DDP, `torch.compile`, activation checkpointing and FSDP add."""
     return ".".join(part for part in name.split(".") if part not in WRAPPERS.values())
 
 

@@ -26,7 +26,7 @@ class Pinned:
         sizes = list(sizes)
         try:
             for dtype in dict.fromkeys(dtype for dtype, _ in sizes):
-                self._add([count for own, count in sizes if own == dtype], dtype)
+                self._add([count for kind, count in sizes if kind == dtype], dtype)
         except RuntimeError as error:
             self._pieces.clear()
             needed = sum(dtype.itemsize * count for dtype, count in sizes)

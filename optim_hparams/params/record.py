@@ -18,7 +18,7 @@ from .naming import placeholder_names
 
 
 class Norms(NamedTuple):
-    """Of one parameter, over all its shards."""
+    """One parameter's norms in a recorded step, over all its shards."""
 
     grad_norm: float  # before clipping
     weight_norm: float  # before the step
@@ -43,7 +43,7 @@ class Record(Mapping[str, Norms]):
         ]
 
     def add(self, params: Sequence[Tensor], norms: np.ndarray, grad_norm: float, skipped_steps: int) -> None:
-        """Inside backward, it is called for each part of the model, with that part's `grad_norm`."""
+        """Take in a step's norms. Inside backward, each part of the model brings its own, with its `grad_norm`."""
         self._norms.update(zip(map(id, params), map(Norms._make, norms.tolist())))
         self._grad_norm = math.hypot(self._grad_norm, grad_norm)
         self._skipped_steps, self._named = skipped_steps, None
@@ -55,7 +55,7 @@ class Record(Mapping[str, Norms]):
         figures = {"grad_norm": self._grad_norm, "skipped_steps": float(self._skipped_steps)}
         for name, lr, params in self._groups:
             members = [self._norms[key] for key in params.values() if key in self._norms]
-            grad, weight, update = (math.hypot(*(own[column] for own in members)) for column in range(3))
+            grad, weight, update = (math.hypot(*(norms[column] for norms in members)) for column in range(3))
             figures |= {f"lr/{name}": lr, f"grad_norm/{name}": grad}
             figures[f"update_ratio/{name}"] = update / weight if weight else 0.0
         return figures

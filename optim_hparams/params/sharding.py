@@ -49,8 +49,12 @@ def sharded_like(param: Any, shard: Tensor, shape: Sequence[int], per: Per, keep
 
     kept = [dim for dim in range(param.ndim) if per.varies_along(dim, param.ndim)]
     placements = [
-        Replicate() if _dim_of(own) not in kept else own if keepdim else _moved(own, kept.index(own.dim))
-        for own in param.placements
+        Replicate()
+        if _dim_of(placement) not in kept
+        else placement
+        if keepdim
+        else _moved(placement, kept.index(placement.dim))
+        for placement in param.placements
     ]
     return _from_shard(shard, param.device_mesh, placements, shape)
 
@@ -208,7 +212,10 @@ def call_on_whole_matrices(
     from torch.distributed.tensor import Replicate, Shard
 
     mesh, shape = param.device_mesh, (len(stack), *param.shape)
-    as_held = [own if _dim_of(own) is None else _moved(own, own.dim + 1) for own in param.placements]
+    as_held = [
+        placement if _dim_of(placement) is None else _moved(placement, placement.dim + 1)
+        for placement in param.placements
+    ]
     shared_out, everywhere = [Shard(0)] * mesh.ndim, [Replicate()] * mesh.ndim
 
     def moved(shard: Tensor, whole: Sequence[int], old: Sequence[Any], new: Sequence[Any]) -> Tensor:

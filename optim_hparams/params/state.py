@@ -40,7 +40,7 @@ class Storage(NamedTuple):
     in_fp32: frozenset[int] = frozenset()  # the ids of parameters that are exempt from 8-bit state
 
     def rounding_for(self, dtype: torch.dtype) -> str:
-        """That of a weight. Only 16 bits have fewer than the arithmetic."""
+        """How a weight of this dtype is rounded. Only a 16-bit one has fewer bits than the arithmetic."""
         if dtype not in HALF_DTYPES:
             return "nearest"
         return "stochastic" if self.rounding == "auto" else self.rounding
@@ -169,7 +169,7 @@ def store(new: Mapping[str, Any], param: Tensor, states: dict[Tensor, dict[str, 
 
 
 def unread_keys(state: Mapping[Any, Any], layouts: Mapping[str, StateLayout]) -> list[Any]:
-    """Those that are no state of the optimizer's, under any setting."""
+    """The keys that are no state of the optimizer's, under any setting."""
     known = {"step", *layouts, *(key for name in layouts for key in eight_bit_keys(name))}
     return [key for key in state if key not in known and not str(key).startswith(OF_BUFFER)]
 

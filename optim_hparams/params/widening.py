@@ -14,21 +14,21 @@ from torch.optim import Optimizer
 from ..backends.batch import as_one_row
 from ..backends.choice import choose_backend
 from ..backends.memory import is_dense, is_plain
-from ..compiler.columns import FIRST_OWN, SEED
+from ..compiler.columns import FIRST_FREE, SEED
 from ..compiler.program import HALF_DTYPES, PARAM
 from ..compiler.stages import EXACT, rounding_pass
 from .operands import has_values, local
 
 
 def to_widen(optimizer: Optimizer, rounding: str) -> list[Tensor]:
-    """Its 16-bit parameters, but for those that are to be rounded to nearest, as the library itself does."""
+    """The optimizer's 16-bit parameters, but for those that the library itself is to round to nearest."""
     groups = (group for group in optimizer.param_groups if group.get("rounding", rounding) != "nearest")
     return [param for group in groups for param in group["params"] if param.dtype in HALF_DTYPES]
 
 
 @contextmanager
 def widened(optimizer: Optimizer, params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Inside, the optimizer's groups and state have fp32 copies in place of `params`."""
+    """A block in which the optimizer's groups and state have fp32 copies in place of `params`."""
     copies = [param.detach().float().requires_grad_(param.requires_grad) for param in params]
     for param in params:
         state = optimizer.state.get(param, {})
@@ -58,7 +58,7 @@ def round_into(params: Sequence[Tensor], copies: Sequence[Tensor], seeds: np.nda
             alike[weight.device, weight.dtype, is_plain(weight) and is_dense(weight)].append(index)
     for (device, dtype, suits_a_kernel), indices in alike.items():
         tensors = {PARAM: [weights[index] for index in indices], EXACT: [local(copies[index]) for index in indices]}
-        numbers = np.ones((len(indices), FIRST_OWN))
+        numbers = np.ones((len(indices), FIRST_FREE))
         numbers[:, SEED] = seeds[indices]
         obstacle = None if suits_a_kernel else "it is no plain tensor without gaps"
         backend = choose_backend("auto", [rounding_pass(dtype)], device, obstacle)

@@ -20,6 +20,8 @@ _serials = (
 
 
 class MatrixCall(NamedTuple):
+    """A plain torch function that a rule calls on whole matrices."""
+
     function: Callable[..., Tensor]
     states: tuple[tuple[str, str], ...] = ()  # each keyword argument, with the name of the state that it gets
     dtype: torch.dtype | None = None  # of the stack, if that is to have 16 bits

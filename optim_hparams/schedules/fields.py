@@ -20,8 +20,8 @@ Group = dict[str, Any]
 
 def fields_of(group: Mapping[str, Any]) -> list[str]:
     """The names of the group's numbers."""
-    own = [key for key, value in group.items() if _is_number(value) and key not in _NOT_SETTINGS]
-    return own + [name for name, _ in zip(_BETAS, group.get("betas") or ()) if name not in own]
+    keys = [key for key, value in group.items() if _is_number(value) and key not in _NOT_SETTINGS]
+    return keys + [name for name, _ in zip(_BETAS, group.get("betas") or ()) if name not in keys]
 
 
 def field_named(group: Mapping[str, Any], name: str) -> str | None:

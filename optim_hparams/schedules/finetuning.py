@@ -24,8 +24,8 @@ def intercept_added_groups(optimizer: Optimizer, add_at_current_lr: Callable[[di
     def add_param_group(param_group: dict[str, Any]) -> None:
         if (alive := method()) is not None and any(map(is_called_from, _CALLBACKS)):
             return alive(param_group)
-        own: Any = owner()
-        return type(own).add_param_group(own, param_group)
+        target: Any = owner()
+        return type(target).add_param_group(target, param_group)
 
     if any(map(sys.modules.__contains__, _CALLBACKS)):
         optimizer.add_param_group = add_param_group  # type: ignore[method-assign]

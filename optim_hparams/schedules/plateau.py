@@ -20,7 +20,7 @@ class Plateau:
         self.resume(None)
 
     def resume(self, progress: tuple[float, float, int, int] | None) -> None:
-        """With None, it starts afresh."""
+        """Go on from what `progress()` gave, or start afresh."""
         start = 1.0, math.inf if self.mode == "min" else -math.inf, 0, 0
         self.factor, self.best, self.bad, self.cooling = progress or start
 

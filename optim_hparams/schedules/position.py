@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Position:
-    """
+    """Converts between a run's steps and the samples or tokens that it has seen.
+
     Attributes:
         per_step: How many `samples` and `tokens` a step takes, where that is known.
         unit: The one of those that the run is measured in, if any.

@@ -30,7 +30,7 @@ class Progress(NamedTuple):
 
     @classmethod
     def read(cls, saved: Mapping[str, Any]) -> Progress:
-        """From our checkpoint or one of torch's schedulers', or a ValueError."""
+        """Read our checkpoint or that of one of torch's schedulers. A damaged one raises a ValueError."""
         state = upgraded_scheduler(saved)
         step = state.get("last_epoch")
         if step is None or not _is_count(step):

@@ -37,7 +37,7 @@ _RESIZED_TOLERANCE = 0.02  # shares of the run are rounded to whole steps, whose
 
 @dataclass
 class _Account:
-    """One group's schedules."""
+    """One group's schedules, with the values that they last wrote."""
 
     group: dict[str, Any]
     labels: Collection[str]
@@ -90,7 +90,7 @@ class Scheduler(LRScheduler):
         if schedule is not None and any(group.get("lr") is None for group in optimizer.param_groups):
             raise ValueError(f"this {type(optimizer).__name__} has no lr for a schedule to scale")
         self.optimizer = optimizer
-        self._accounts = [self._open(group, own) for group, own in zip(optimizer.param_groups, labels)]
+        self._accounts = [self._open(group, rules) for group, rules in zip(optimizer.param_groups, labels)]
         super().__init__(optimizer)
         self._watch_optimizer()
 
@@ -198,17 +198,17 @@ class Scheduler(LRScheduler):
     def _update_accounts(self) -> list[_Account]:
         """Follow `param_groups`, and give the accounts that are new."""
         groups, accounts = self.optimizer.param_groups, self._accounts
-        if len(groups) == len(accounts) and all(group is own.group for group, own in zip(groups, accounts)):
+        if len(groups) == len(accounts) and all(group is account.group for group, account in zip(groups, accounts)):
             return []
-        known = {id(own.group): own for own in accounts}
+        known = {id(account.group): account for account in accounts}
         # Loading replaces each dict with a new one over the same parameters.
-        labels = {tuple(map(id, own.group["params"])): own.labels for own in accounts}
+        labels = {tuple(map(id, account.group["params"])): account.labels for account in accounts}
         self._accounts = [
             known.get(id(group))
             or self._open(group, labels.get(tuple(map(id, group["params"])), _labels_of_added(group)))
             for group in groups
         ]
-        return [own for own in self._accounts if id(own.group) not in known]
+        return [account for account in self._accounts if id(account.group) not in known]
 
     def _take_in_edits(self) -> None:
         """Keep in proportion what someone else has written to a scheduled field, as torch's schedulers do."""
@@ -297,7 +297,7 @@ class Scheduler(LRScheduler):
         self._warn_if_lr_moved(tolerance, "the schedule or the run's length is not the saved run's")
 
     def _go_on_without_progress(self) -> None:
-        """Before a step, in case only the optimizer has been loaded."""
+        """Catch up before a step, in case only the optimizer has been loaded."""
         if self._resume.saved_lrs is None:
             return
         if self._lrs() != self._resume.saved_lrs:  # the user has set the lr since, and expects it to move

@@ -70,6 +70,7 @@ def cosine_restarts(final: float, start: float, length: float, growth: float, st
 
 
 def inverse_sqrt(warmup: float, step: float) -> float:
+    """Pickles name this: see `migrate/pickles.py`."""
     return math.sqrt(max(warmup, 1) / max(step, warmup, 1))
 
 

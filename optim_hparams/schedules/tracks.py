@@ -16,6 +16,8 @@ _MOST_CHECKED_STEPS = 5000
 
 
 class Track(NamedTuple):
+    """A schedule, with the field and the groups that it drives."""
+
     schedule: Schedule
     field: str = "lr"
     only: tuple[str, ...] = ()  # names of group rules; all groups if empty
@@ -25,7 +27,7 @@ class Track(NamedTuple):
 
 
 class Driver(NamedTuple):
-    """All that acts on one field of one group."""
+    """All the schedules that act on one field of one group."""
 
     factors: tuple[Schedule, ...]
     values: Schedule | None
@@ -42,7 +44,7 @@ class Driver(NamedTuple):
 
 
 def drivers_of(group: Mapping[str, Any], labels: Collection[str], tracks: Sequence[Track]) -> dict[str, Driver]:
-    """By field. `labels` are the names of the rules that made the group."""
+    """The group's driver for each scheduled field. `labels` are the names of the rules that made the group."""
     drivers: dict[str, Driver] = {}
     for track in tracks:
         field = fields.field_named(group, track.field)
@@ -64,13 +66,15 @@ def check_targets(
     groups: Sequence[Mapping[str, Any]], labels: Sequence[Collection[str]], tracks: Sequence[Track]
 ) -> None:
     """Every track must reach something."""
-    names = sorted({name for own in labels for name in own} - {EXEMPT})
+    names = sorted({name for rules in labels for name in rules} - {EXEMPT})
     for track in tracks:
         with under(*track.path):
             for name in track.only:
                 if name not in names:
                     raise ConfigError(unknown("group rule", name, names), ["only"])
-            chosen = [g for g, own in zip(groups, labels) if not track.only or any(name in own for name in track.only)]
+            chosen = [
+                g for g, rules in zip(groups, labels) if not track.only or any(name in rules for name in track.only)
+            ]
             if not any(fields.field_named(group, track.field) for group in chosen):
                 offered = dict.fromkeys(field for group in chosen for field in fields.fields_of(group))
                 is_unset = any(group.get(track.field, 0) is None for group in chosen)

@@ -124,7 +124,7 @@ class Binding:
         return any(group.get("ema_decay") is not None for group in self.settings)
 
     def sample_programs(self) -> list[Program]:
-        """One for each group, to tell beforehand what the rule needs."""
+        """A program for each group, to tell beforehand what the rule needs."""
         groups = (group for group in self.settings if group["params"])
         return [self.method.program(group["params"][0], torch.float32, group, 0) for group in groups]
 
@@ -132,7 +132,7 @@ class Binding:
         return bool((self._bucket_of[positions] != _UNBOUND).all())
 
     def buckets(self, positions: np.ndarray) -> list[Bucket]:
-        """Those of the bound parameters at `positions`, in an order that all ranks share."""
+        """The buckets of the bound parameters at `positions`, in an order that all ranks share."""
         numbers = self._bucket_of[positions]
         members = {key: positions[numbers == number] for key, number in self._numbers.items()}
         buckets = [self._noted.part(rows, key) for key, rows in members.items() if len(rows)]

@@ -101,7 +101,7 @@ class Bucket:
 
     @cached_property
     def _expected(self) -> tuple[Any, ...]:
-        """As lists, which are quicker to compare and to go through."""
+        """What binding noted, as lists, which are quicker to compare and to go through."""
         addresses = self.addresses[:, : len(self.key.written)].T.ravel()
         getters = list(map(itemgetter, self.key.written[1:]))
         return getters, self.key_counts.tolist(), self.guards.tolist(), addresses.tolist(), self.sizes.tolist()

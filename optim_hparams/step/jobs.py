@@ -14,7 +14,7 @@ from ..backends.choice import TORCH, choose_backend
 from ..backends.ledger import Ledger, to_device
 from ..backends.runner import Runner
 from ..compiler.coefficients import all_coefficients
-from ..compiler.columns import FIRST_OWN, SEED, SIGN
+from ..compiler.columns import FIRST_FREE, SEED, SIGN
 from ..compiler.program import GRAD, PARAM, Stage
 from ..compiler.rounding import seeds_for
 from ..compiler.stages import compile_program, gradient_norm_pass
@@ -50,7 +50,7 @@ class Job:
     backend_name = "torch"
     device = torch.device("cpu")
     rows: np.ndarray
-    width = FIRST_OWN
+    width = FIRST_FREE
     stages: Sequence[Stage] = ()
     borrowed_bytes = 0
     uses_ledger = True
@@ -60,10 +60,10 @@ class Job:
         raise NotImplementedError
 
     def choose_backend(self, policy: Policy) -> None:
-        """Once, when it has first taken its tensors."""
+        """Pick the back end. This is called once, when the job has first taken its tensors."""
 
     def prepare(self, ledger: Ledger, policy: Policy) -> None:
-        """Then make what stays the same from step to step."""
+        """Make what stays the same from step to step. This follows `choose_backend`."""
         self.ledger = ledger
 
     def fill(self, policy: Policy, borrowed: Mapping[torch.device, Tensor]) -> None:
@@ -77,7 +77,7 @@ class Job:
         raise NotImplementedError
 
     def local_weights(self) -> Sequence[Tensor]:
-        """One for each of `rows`."""
+        """This process's shard of the parameter in each of `rows`."""
         return []
 
     def release(self) -> None:
@@ -86,6 +86,8 @@ class Job:
 
 
 class FusedJob(Job):
+    """Runs one bucket's program."""
+
     tensors: Tensors
     new_state: NewState
     _addresses: Addresses
@@ -116,7 +118,7 @@ class FusedJob(Job):
         return self._take_coefficients()
 
     def _take_coefficients(self) -> bool:
-        """They are computed once for all parameters of one group and step count."""
+        """Compute the coefficients once for each group and step count. False if the program no longer fits."""
         program, self._coefficients = self.program, []
         for group, step in self.bucket.counts.read():
             if step is None:
@@ -195,7 +197,7 @@ class FusedJob(Job):
             self._norm.run(self._measured)
 
     def run(self) -> None:
-        """For one that computes nothing."""
+        """Only a job that computes nothing runs alone, and it has just its state to store."""
         self.finish()
 
     def run_stage(self, number: int) -> None:

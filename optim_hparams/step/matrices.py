@@ -45,10 +45,10 @@ class _Round(NamedTuple):
 
 class MatrixJob(FusedJob):
     def _prepare_update(self, batch: Batch) -> None:
-        self._rounds = [self._prepare_round(stacks, batch) for stacks in self._share_out()]
+        self._rounds = [self._prepare_round(stacks, batch) for stacks in self._divide_into_rounds()]
         self.borrowed_bytes = max(round_.size for round_ in self._rounds)
 
-    def _share_out(self) -> list[list[list[int]]]:
+    def _divide_into_rounds(self) -> list[list[list[int]]]:
         """The indices of each stack of each round. It goes by whole sizes, so that all ranks agree."""
         alike = defaultdict(list)
         for index, (param, group) in enumerate(zip(self.params, self.bucket.groups.tolist())):

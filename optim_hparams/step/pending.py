@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..backends.ledger import Reading
+from ..backends.ledger import Readback
 from ..backends.memory import is_backed
 from ..compiler import columns
 from ..compiler.coefficients import all_coefficients, signature_of
@@ -62,18 +62,18 @@ class SkipState:
 
 
 class PendingStep:
-    """It begins once the step has decided, and holds no gradient."""
+    """A step from its decision until the host has learnt the outcome. It holds no gradient."""
 
     def __init__(self, plan: LaunchPlan, policy: Policy) -> None:
         self._params, self._policy = plan.params, policy
-        self._decision = plan.ledger.start_reading() if plan.may_skip else None
-        self._readings = [] if self._decision is None else [self._decision]
+        self._decision = plan.ledger.start_readback() if plan.may_skip else None
+        self._readbacks = [] if self._decision is None else [self._decision]
         self._counts: list[tuple[Sequence[Tensor], np.ndarray]] = []  # to take back, with their values before the step
         self._kept: list[_KeptNumbers] = []
 
     @property
     def needs_waiting(self) -> bool:
-        return True in [reading.needs_waiting for reading in self._readings]
+        return True in [readback.needs_waiting for readback in self._readbacks]
 
     def wait_for_decision(self, groups: Groups) -> bool:
         """Whether the step goes ahead."""
@@ -84,15 +84,15 @@ class PendingStep:
         return False
 
     def note_update(self, plan: LaunchPlan) -> None:
-        """After the update has been queued."""
+        """Note what to store or take back later. Call it once the update has been queued."""
         if self._decision is not None and self._decision.needs_waiting:
             self._counts = [job.counts() for job in plan.fused if job.uses_ledger]
         self._kept = list(map(_KeptNumbers, plan.keeping))
-        self._readings += [kept.sums for kept in self._kept if kept.sums is not None]
+        self._readbacks += [kept.sums for kept in self._kept if kept.sums is not None]
 
     def wait(self) -> None:
-        for reading in self._readings:
-            reading.wait()
+        for readback in self._readbacks:
+            readback.wait()
 
     def finish(self, skips: SkipState, groups: Groups) -> None:
         """Store what the step kept. If it was skipped, take back its counts instead, and warn."""
@@ -151,7 +151,7 @@ class _KeptNumbers:
     def __init__(self, job: FusedJob) -> None:
         self._groups, self._settings, self._program = job.binding.groups, job.binding.settings, job.program
         self._row, self._step = int(job.rows[0]), int(job.bucket.counts.values.max()) + 1
-        self.sums: Reading | None = job.ledger.start_reading() if job.program.pools else None
+        self.sums: Readback | None = job.ledger.start_readback() if job.program.pools else None
 
     def store(self) -> None:
         rule = self._program.variant.rule

@@ -29,7 +29,7 @@ Member = Binding | Unfused  # an optimizer, or one of those that a combined one 
 
 
 class Gradients:
-    """One step's, or None, for each row of the ledger.
+    """One step's gradient, or None, for each row of the ledger.
 
     Args:
         members: The optimizers.
@@ -83,7 +83,7 @@ class _Stage(NamedTuple):
 
 
 class LaunchPlan:
-    """Between steps it holds no gradient or state.
+    """All that a step launches, made once and reused. Between steps it holds no gradient or state.
 
     Each GPU that Triton steps has its own copy of the ledger, and all other jobs share the host's. The step decides in
     one of them, `ledger`. That is the host's if any job uses it, and then the step waits for the GPUs' sums.
@@ -123,7 +123,7 @@ class LaunchPlan:
         for job in self.jobs:
             job.choose_backend(policy)
         self.backends = [(job.backend_name, len(job.rows)) for job in self.jobs]
-        width = max((job.width for job in self.jobs), default=columns.FIRST_OWN)
+        width = max((job.width for job in self.jobs), default=columns.FIRST_FREE)
         self._numbers = np.zeros((len(self.params) + 1, width))
         self._numbers[:, columns.SIGN] = 1
         self._first_numbers = self._numbers[:, : columns.SEED]
@@ -131,13 +131,15 @@ class LaunchPlan:
 
         places = {job: job.backend.ledger_device(job.device) for job in self.jobs if job.uses_ledger}
         ledgers = {place: ledger_on(place, self._numbers) for place in places.values() or [None]}
-        home = None if None in ledgers else next(iter(ledgers))
-        self.ledger = ledgers.pop(home)
+        decider = None if None in ledgers else next(iter(ledgers))
+        self.ledger = ledgers.pop(decider)
         self._other_ledgers = list(ledgers.values())
         for job in self.jobs:
             job.prepare(ledgers.get(places.get(job), self.ledger), policy)
-        at_home = (job.backend for job, place in places.items() if place == home and job.backend is not TORCH)
-        backend, every_row = next(at_home, TORCH), np.arange(len(self._numbers))
+        deciding_backends = (
+            job.backend for job, place in places.items() if place == decider and job.backend is not TORCH
+        )
+        backend, every_row = next(deciding_backends, TORCH), np.arange(len(self._numbers))
         self._decisions = [backend.prepare_tally(tally, every_row, self.ledger) for tally in policy.tallies]
 
         self._shards = Shards(self.params) if is_distributed() and self.measures else None
@@ -273,6 +275,6 @@ class LaunchPlan:
             for job in self.jobs:
                 weights[job.rows] = torch.from_numpy(squares_of(job.local_weights())[:, 0]).to(weights.device)
         self._add_up(columns.RECORDED)
-        numbers, rows = self.ledger.start_reading().wait(), [row for job in self.jobs for row in job.rows.tolist()]
+        numbers, rows = self.ledger.start_readback().wait(), [row for job in self.jobs for row in job.rows.tolist()]
         norms = np.column_stack([numbers[rows, columns.NORM], np.sqrt(numbers[rows, columns.RECORDED])])
         return [self.params[row] for row in rows], norms, float(numbers[0, columns.GRAD_NORM])

@@ -25,6 +25,8 @@ _LEAST_WEIGHT_NORM, _LEAST_GRAD_NORM = 1e-3, 1e-6
 
 
 class Policy(NamedTuple):
+    """What one step is to do about clipping, skipping and recording."""
+
     nonfinite: str = "propagate"
     max_skips: int | None = None
     records: bool = False
@@ -99,7 +101,7 @@ def squares_of(tensors: Sequence[Tensor]) -> np.ndarray:
             alike[tensor.device, tensor.dtype, tensor.layout].append(index)
     squares = np.zeros((len(tensors), 2))
     for indices in alike.values():
-        batch, numbers = [tensors[index] for index in indices], np.zeros((len(indices), columns.FIRST_OWN))
+        batch, numbers = [tensors[index] for index in indices], np.zeros((len(indices), columns.FIRST_FREE))
         TORCH.run_once(gradient_norm_pass(batch[0].dtype), {GRAD: batch}, as_one_row(batch), numbers)
         squares[indices] = numbers[:, columns.MEASURED]
     return squares

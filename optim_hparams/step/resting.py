@@ -15,7 +15,7 @@ from ..backends.choice import choose_backend
 from ..backends.ledger import Ledger
 from ..backends.memory import is_dense, is_plain
 from ..compiler import averaging
-from ..compiler.columns import FIRST_OWN
+from ..compiler.columns import FIRST_FREE
 from ..compiler.program import PARAM, Pass, Variant
 from ..compiler.rounding import COMPENSATION
 from ..compiler.stages import resting_pass
@@ -83,7 +83,7 @@ def _checked(binding: Binding, param: Tensor, settings: Group) -> tuple[Pass, di
 
 
 class RestingJob(Job):
-    width = FIRST_OWN + 1
+    width = FIRST_FREE + 1
 
     def __init__(self, key: RestingKey) -> None:
         self._key, self.device = key, key.device
@@ -104,7 +104,7 @@ class RestingJob(Job):
         self.ledger, self._launch = ledger, self.backend.prepare(self._key.kernel_pass, batch, ledger)
 
     def fill(self, policy: Policy, borrowed: Mapping[torch.device, Tensor]) -> None:
-        self.ledger.numbers[self._ledger_rows, FIRST_OWN] = self._shares
+        self.ledger.numbers[self._ledger_rows, FIRST_FREE] = self._shares
         self._launch.locate(AddressesOf(self._tensors))
 
     def run(self) -> None:

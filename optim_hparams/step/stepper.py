@@ -29,7 +29,7 @@ _PLANS_PER_PARAMETER = 4
 
 
 class Stepper:
-    """It is an object of its own because trainers wrap optimizers in proxies, which would swallow assignments.
+    """Takes an optimizer's steps. It is an object of its own since trainers' proxies would swallow assignments.
 
     Attributes:
         lock: Held during a step, so that threads take turns.
@@ -137,7 +137,7 @@ class Stepper:
         return self.last_plan.ledger.proceeds() if self.last_plan and self.last_plan.may_skip else True
 
     @contextmanager
-    def at_rest(self, groups: Groups, action: str | None = None) -> Iterator[None]:
+    def between_steps(self, groups: Groups, action: str | None = None) -> Iterator[None]:
         """Between steps, with every count known to be right. A named `action` is refused while this is busy."""
         with self.lock:
             if action is not None:
@@ -148,7 +148,7 @@ class Stepper:
     @contextmanager
     def busy(self, action: str, why: str, groups: Groups) -> Iterator[None]:
         """Refuse to step, save or load meanwhile. The lock is not held, since backward may run on other threads."""
-        with self.at_rest(groups, action):
+        with self.between_steps(groups, action):
             self._why_busy = why
         try:
             yield

@@ -15,7 +15,7 @@ import torch
 from .._errors import ConfigError
 from .._files import atomic_write, write_text
 from ..config.reading import read
-from ..hparams.lookup import Lookup
+from ..hparams.catalog import RegistryCatalog
 from ..recipe import Recipe
 from .settings import Settings
 
@@ -78,7 +78,7 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
 
 
 class SavedRun(NamedTuple):
-    """A recipe by itself has no results and no history."""
+    """What a run's folder holds. A recipe by itself has no results and no history."""
 
     recipe: Recipe
     settings: dict[str, Any]  # the trainer's
@@ -87,13 +87,13 @@ class SavedRun(NamedTuple):
 
 
 def recipe_file_in(folder: Path) -> Path | None:
-    """That of a run, or the best of a search."""
+    """The recipe file of a run's folder, or the best one of a search's."""
     return next(filter(Path.is_file, (folder / RECIPE, folder / "best.yaml")), None)
 
 
 def read_record(file: Path) -> tuple[Recipe, Settings]:
     """What a run's recipe file holds."""
-    reading = read(file, (), Lookup())
+    reading = read(file, (), RegistryCatalog())
     return Recipe._from_reading(reading), Settings.read(reading.whole, argparse.Namespace())
 
 

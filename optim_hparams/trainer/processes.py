@@ -14,6 +14,8 @@ from .._errors import ConfigError
 
 
 class World(NamedTuple):
+    """This process's device and place among the others."""
+
     device: torch.device
     rank: int
     size: int

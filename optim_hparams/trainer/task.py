@@ -54,8 +54,8 @@ def call_named(name: str, arguments: Mapping[str, Any]) -> Any:
         raise ConfigError(f"cannot import {module_name}: {error}") from None
     function = getattr(module, function_name, None)
     if not callable(function):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
-        raise ConfigError(unknown(f"function of {module_name}", function_name, own))
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
+        raise ConfigError(unknown(f"function of {module_name}", function_name, defined))
     try:
         inspect.signature(function).bind(**arguments)
     except TypeError as error:

@@ -11,11 +11,11 @@ from .._errors import ConfigError, fold, under
 from ..config.overrides import BETA_FLAGS, section_of
 from ..hparams import optimizer_registry as registry
 from ..hparams.base import default_of
-from ..hparams.lookup import Lookup
+from ..hparams.catalog import RegistryCatalog
 from ..optim.options import defaults_of
 from ..recipe import Recipe, muon_on_hidden_matrices
 from .scales import SHRINKS, shrink_per_decay, usual_lr
-from .section import AUTO, Range, Values
+from .section import AUTO, SearchRange, Values
 
 Load = Callable[[Mapping[str, Any]], Recipe]  # from overrides to the file's recipe
 Sections = dict[str, Any]
@@ -24,7 +24,8 @@ LR, SHRINK = "lr", "shrink"  # the two settings that reach every optimizer of a 
 
 
 class Candidate:
-    """
+    """One of the optimizers that a search compares. It turns sampled settings into recipes.
+
     Args:
         load: Reads the file.
         choice: An item of `search.optimizers`, or None for the recipe as it is.
@@ -63,7 +64,7 @@ class Candidate:
             raise ConfigError("only lr and weight_decay have automatic ranges. Give choices, or a range")
         if values == AUTO and field == LR:
             if lr := usual_lr(self._hparams):
-                self.space[LR], self.lr_may_grow = Range(lr / 10, lr * 10, is_log=True), True
+                self.space[LR], self.lr_may_grow = SearchRange(lr / 10, lr * 10, is_log=True), True
         elif values == AUTO:
             self.space[SHRINK] = SHRINKS
         else:
@@ -73,17 +74,17 @@ class Candidate:
 
     def _checked(self, key: str, values: Values) -> Values:
         """A recipe must take every choice, and both ends of a range."""
-        if isinstance(values, Range) and values.low % 1 == values.high % 1 == 0:
+        if isinstance(values, SearchRange) and values.low % 1 == values.high % 1 == 0:
             try:
                 self.recipe({key: f"{values.low + 0.5}{values.unit}"})
             except ConfigError:
                 values = values._replace(is_whole=True)
-        for value in map(values.written, values[:2]) if isinstance(values, Range) else values:
+        for value in map(values.written, values[:2]) if isinstance(values, SearchRange) else values:
             self.recipe({key: value})
         return values
 
     def of_the_file(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that are overrides of the file, whichever the optimizer is."""
+        """The settings that are overrides of the file, whichever the optimizer is."""
         return {key: value for key, value in settings.items() if key not in (LR, SHRINK, *self._fields)}
 
     def recipe(self, settings: Mapping[str, Any]) -> Recipe:
@@ -136,7 +137,7 @@ def name_of(choice: Any) -> str:
     if not (isinstance(choice, str) or (isinstance(choice, Mapping) and len(choice) == 1)):
         raise ConfigError("each item is an optimizer's name, or `name: {field: value}`")
     name = str(choice if isinstance(choice, str) else next(iter(choice)))
-    Lookup().hparams_class(name)  # which names a misspelt one
+    RegistryCatalog().hparams_class(name)  # which names a misspelt one
     return registry._key(name)
 
 
@@ -197,5 +198,5 @@ def extremes(candidate: Candidate) -> Iterator[dict[str, Any]]:
     """Each setting by itself, at each choice or end."""
     for key, values in candidate.space.items():
         yield from (
-            {key: value} for value in (map(values.written, values[:2]) if isinstance(values, Range) else values)
+            {key: value} for value in (map(values.written, values[:2]) if isinstance(values, SearchRange) else values)
         )

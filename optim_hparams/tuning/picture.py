@@ -11,7 +11,7 @@ from .._errors import printable
 from .._plots import save_figure
 from .candidates import LR, SHRINK, Candidate
 from .result import SearchResult, SearchRun, as_number
-from .section import Range
+from .section import SearchRange
 
 _MOST_ACROSS = 3
 _TOP = 0.97  # of a panel's height: where runs that diverged are marked
@@ -40,7 +40,7 @@ def plot_search(path: Path, result: SearchResult, candidates: Sequence[Candidate
 
 
 def _draw_setting(axis: Any, key: str, values: Any, runs: Sequence[SearchRun], colors: dict[str, str]) -> None:
-    is_range = isinstance(values, Range)
+    is_range = isinstance(values, SearchRange)
     for run in runs:
         x = as_number(run.settings[key]) if is_range else values.index(run.settings[key])
         fill = "none" if run.outcome == "pruned" else "full"

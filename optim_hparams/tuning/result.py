@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .._tables import as_text
 from ..recipe import Recipe
 from .candidates import LR, SHRINK, Candidate
-from .section import Range
+from .section import SearchRange
 
 _EDGE = 0.1  # of a range
 
@@ -79,7 +79,7 @@ class SearchResult:
 
     @property
     def best_by_optimizer(self) -> dict[str, Recipe]:
-        """Without the optimizers that diverged in all trials, or on a fresh seed."""
+        """Each optimizer's best recipe. One that diverged in all trials, or on a fresh seed, is left out."""
         return {each.optimizer: each.recipe for each in self.ranking if each.recipe and each.mean < math.inf}
 
     @property
@@ -140,7 +140,7 @@ def _edge_warnings(candidate: Candidate, best: SearchRun, trials: Sequence[Searc
             values, advice = [run.settings[LR] for run in trials], "Raise `trials`"
         if value is None or key == SHRINK:
             continue
-        if isinstance(values, Range):  # nothing lies below 0
+        if isinstance(values, SearchRange):  # nothing lies below 0
             is_at_edge = values.share(value) > 1 - _EDGE or (values.share(value) < _EDGE and values.low != 0)
         else:
             numbers = [number for number in map(as_number, values) if number is not None]
@@ -151,7 +151,7 @@ def _edge_warnings(candidate: Candidate, best: SearchRun, trials: Sequence[Searc
 
 
 def as_number(value: Any) -> float | None:
-    """Without its unit, if it has one."""
+    """The value as a number without its unit, or None if it is no number."""
     try:
         return None if isinstance(value, bool) else float(str(value).rstrip("%abcdefghijklmnopqrstuvwxyz"))
     except ValueError:

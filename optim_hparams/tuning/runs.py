@@ -14,7 +14,7 @@ from ..optim import TooManySkipsError
 from ..recipe import Recipe
 from .candidates import LR, Candidate
 from .result import SearchRun
-from .section import Range
+from .section import SearchRange
 
 Objective = Callable[[Recipe, int], SupportsFloat | Iterable[SupportsFloat]]
 
@@ -40,7 +40,7 @@ def choose_settings(candidate: Candidate, trial: Trial, slot: int, trials: int) 
     """`slot` is the run's place among the `trials` that its optimizer gets."""
     settings: dict[str, Any] = {}
     for key, values in candidate.space.items():
-        if isinstance(values, Range):
+        if isinstance(values, SearchRange):
             if key == LR and candidate.lr_may_grow:
                 values = _lr_range(values, trial.study.get_trials(deepcopy=False), slot, sweep_size(trials))
             if values.low == values.high:
@@ -56,7 +56,7 @@ def choose_settings(candidate: Candidate, trial: Trial, slot: int, trials: int) 
     return settings
 
 
-def _lr_range(usual: Range, trials: Sequence[FrozenTrial], slot: int, sweep: int) -> Range:
+def _lr_range(usual: SearchRange, trials: Sequence[FrozenTrial], slot: int, sweep: int) -> SearchRange:
     """First a sweep over the usual range. Then beyond its edge while the best lies there, or else beside the best."""
     if slot < sweep:
         lr = usual.low * (usual.high / usual.low) ** (slot / (sweep - 1) if sweep > 1 else 0.5)

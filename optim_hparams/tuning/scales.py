@@ -8,9 +8,9 @@ from ..compiler.decay import DECOUPLED, L2, SCALED
 from ..hparams import OptimizerHparams
 from ..hparams.base import default_of
 from ..hparams.optimizers import BUILT_IN
-from .section import Range
+from .section import SearchRange
 
-SHRINKS = Range(1e-6, 9e-4, is_log=True)  # the share of each weight that one step's decay takes away
+SHRINKS = SearchRange(1e-6, 9e-4, is_log=True)  # the share of each weight that one step's decay takes away
 
 # Each range spans a factor of 10 to either side of these.
 _USUAL_LRS = {
@@ -38,7 +38,7 @@ def _momentum_gain(hparams: OptimizerHparams) -> float:
 
 
 def usual_lr(hparams: OptimizerHparams) -> float | None:
-    """None if it has no lr to search. For a class that is not ours, this is its default."""
+    """The middle of an automatic range of lrs, or None if there is no lr. Another library's class gives its default."""
     key = _built_in_key(hparams)
     if key in _USUAL_LRS:
         return _USUAL_LRS[key] / _momentum_gain(hparams) * (10 if hparams._values().get("scale_parameter") else 1)

@@ -13,13 +13,13 @@ from ..config import reading
 from ..config.flags import Override, parse_overrides
 from ..config.node import SEARCH, Node
 from ..hparams.base import from_data
-from ..hparams.lookup import Lookup
+from ..hparams.catalog import RegistryCatalog
 from ..recipe import Recipe
 from .candidates import Candidate, candidates_of
 from .section import SearchHparams
 
 
-class Source(NamedTuple):
+class SourceSnapshot(NamedTuple):
     """A file as it was when the search began, with the arguments of `Recipe.load`."""
 
     root: Node
@@ -28,9 +28,9 @@ class Source(NamedTuple):
     dialect: str | None
     ignore: list[str]
 
-    def read(self, more: Mapping[str, Any]) -> reading.Reading:
+    def read(self, more: Mapping[str, Any]) -> reading.ParsedSource:
         overrides = [*self.overrides, *parse_overrides(more)]
-        return reading.read(self.root, overrides, Lookup(), self.section, self.dialect, self.ignore)
+        return reading.read(self.root, overrides, RegistryCatalog(), self.section, self.dialect, self.ignore)
 
     def recipe(self, more: Mapping[str, Any]) -> Recipe:
         with warnings.catch_warnings():
@@ -39,7 +39,8 @@ class Source(NamedTuple):
 
 
 class Search:
-    """
+    """A search that has been read and checked, and has not run.
+
     Attributes:
         description: What makes it this search and no other. Its budget is no part of that, so that it can be raised.
         name: In the database.
@@ -47,7 +48,7 @@ class Search:
         beside_recipes: The trainer's own keys, which are written into each recipe that is saved.
     """
 
-    def __init__(self, source: Source, changes: Mapping[str, Any]) -> None:
+    def __init__(self, source: SourceSnapshot, changes: Mapping[str, Any]) -> None:
         """`changes` replace keys of the file's `search` section."""
         node = source.root.find(SEARCH)
         if node is None and (misspelt := nearest(SEARCH, source.root.children, 0.8)) and misspelt not in source.ignore:
@@ -98,5 +99,5 @@ def read_search(
     dialect: str | None = None,
     ignore: Any = (),
 ) -> Search:
-    root = reading.root_of(source.to_dict() if isinstance(source, Recipe) else source, Lookup())
-    return Search(Source(root, parse_overrides(overrides), section, dialect, list(ignore)), changes or {})
+    root = reading.root_of(source.to_dict() if isinstance(source, Recipe) else source, RegistryCatalog())
+    return Search(SourceSnapshot(root, parse_overrides(overrides), section, dialect, list(ignore)), changes or {})

@@ -18,7 +18,7 @@ _RANGE_KEYS = ("range", "log_range")
 _HOW_TO_WRITE = "write auto, a list of choices, {range: [low, high]} or {log_range: [low, high]}"
 
 
-class Range(NamedTuple):
+class SearchRange(NamedTuple):
     low: float
     high: float
     is_log: bool
@@ -31,13 +31,13 @@ class Range(NamedTuple):
         return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
     def written(self, number: float) -> float | str:
-        """As a recipe takes it. Three digits are enough, and keep the result readable."""
+        """A value as a recipe takes it. Three digits are enough, and keep the result readable."""
         digits = 3 + max(0, round(math.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low))))
         number = round(number) if self.is_whole else min(max(float(f"{number:.{digits}g}"), self.low), self.high)
         return f"{number:.12g}{self.unit}" if self.unit else number
 
 
-Values = Range | list[Any] | str  # the text is `AUTO`
+Values = SearchRange | list[Any] | str  # the text is `AUTO`
 
 
 @dataclass
@@ -108,7 +108,7 @@ def _read_values(given: Any) -> Values:
         raise ConfigError(f"both ends need the same unit, got {brief(ends)}")
     if not low < high or (is_log and low <= 0):
         raise ConfigError(f"the low end must be {'above 0 and ' * is_log}below the high end, got {brief(ends)}")
-    return Range(low, high, is_log, unit)
+    return SearchRange(low, high, is_log, unit)
 
 
 def _number_and_unit(end: Any) -> tuple[float, str]:

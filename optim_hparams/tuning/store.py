@@ -73,7 +73,7 @@ def this_worker() -> list[str | int]:
 
 
 def give_up_dead_runs(study: optuna.Study) -> None:
-    """Those of a worker that was killed. On another machine, that shows only when its heartbeat has stopped."""
+    """Fail the runs of a worker that was killed. On another machine, only its stopped heartbeat shows that."""
     optuna.storages.fail_stale_trials(study)
     for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
         host, process = trial.user_attrs.get("worker", [None, 0])
@@ -92,7 +92,7 @@ def _is_alive(process: int) -> bool:
 
 
 def slots_of(trials: Sequence[FrozenTrial]) -> dict[int, int]:
-    """By a trial's number, its place in the budget. A failed one gives up its place.
+    """Each trial's place in the budget, by its number. A failed one gives up its place.
 
     Trials that have only just begun take the free places in order, so workers agree without a lock.
     """

@@ -24,7 +24,7 @@ class _BudgetIsSpent(Exception):
     """Another worker has taken the last place."""
 
 
-class _Stage(NamedTuple):
+class _Phase(NamedTuple):
     """An optimizer's trials, or the fresh runs of its best."""
 
     candidate: Candidate
@@ -47,14 +47,14 @@ class Worker:
             self._studies[name] = optuna.create_study(storage=self._storage, study_name=name, load_if_exists=True)
         return self._studies[name]
 
-    def _stages(self) -> list[_Stage]:
-        """As far as they are known: the fresh runs are, once all of an optimizer's trials have ended."""
+    def _stages(self) -> list[_Phase]:
+        """The stages that are known so far. An optimizer's fresh runs are known once all its trials have ended."""
         stages = []
         for candidate in self._search.candidates:
-            stages.append(stage := _Stage(candidate, self._study(candidate.name), self._search.trials_of(candidate)))
+            stages.append(stage := _Phase(candidate, self._study(candidate.name), self._search.trials_of(candidate)))
             if len(runs := stage.ended()) >= stage.budget and (best := best_of(runs)):
                 study = self._study(candidate.name, f"seeds of run {best.number}")
-                stages.append(_Stage(candidate, study, self._search.seeds, best))
+                stages.append(_Phase(candidate, study, self._search.seeds, best))
         return stages
 
     def ended_runs(self) -> list[SearchRun]:
@@ -73,7 +73,7 @@ class Worker:
             if after_each():
                 return
 
-    def _run_one(self, stage: _Stage, objective: Objective) -> None:
+    def _run_one(self, stage: _Phase, objective: Objective) -> None:
         search, study, sweep = self._search, stage.study, sweep_size(stage.budget)
 
         def run(trial: Trial) -> float:

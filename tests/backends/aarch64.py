@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from optim_hparams.backends.cpu import jit, passes, tallies
-from optim_hparams.backends.cpu.request import Request
+from optim_hparams.backends.cpu.request import PassRequest
 from optim_hparams.compiler.program import Pass
 
 QEMU, LINKER = shutil.which("qemu-aarch64"), shutil.which("aarch64-linux-gnu-ld")
@@ -65,7 +65,7 @@ class Aarch64(TorchDispatchMode):
 
     def compile(self, kernel):
         """The link fails if the kernel calls any library."""
-        places = [Request._fields.index(name) for name in ("get_modes", "set_modes")] * isinstance(kernel, Pass)
+        places = [PassRequest._fields.index(name) for name in ("get_modes", "set_modes")] * isinstance(kernel, Pass)
         stores = "\n".join(f"store ptr @leave_modes, ptr inttoptr (i64 {_BASE + 8 * n} to ptr)" for n in places)
         start = _PROGRAM.format(base=_BASE, room=_ROOM, stores=stores)
         machine = machine_for("aarch64-linux-gnu", "neoverse-n1")

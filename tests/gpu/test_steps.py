@@ -177,7 +177,7 @@ def test_a_planted_wait_is_seen(gpu, monkeypatch):
 
 def test_a_planted_wait_for_the_steps_own_decision_is_seen(gpu, monkeypatch):
     run = Run(RECIPES["adamw"], "cuda").train([0])
-    monkeypatch.setattr("optim_hparams.backends.ledger.Reading.needs_waiting", False)
+    monkeypatch.setattr("optim_hparams.backends.ledger.Readback.needs_waiting", False)
     assert steady_step(gpu, run).waits == ["an event"]
 
 

@@ -15,7 +15,7 @@ from optim_hparams import ConfigError, Recipe, register_optimizer
 from optim_hparams.cli import main
 from optim_hparams.cli.schema import recipe_schema
 from optim_hparams.tuning.search import read_search
-from optim_hparams.tuning.section import Range
+from optim_hparams.tuning.section import SearchRange
 from tests.helpers import FUSED, ROOT, mlp
 
 DESIGNED = """
@@ -60,7 +60,9 @@ def test_each_setting_reaches_the_recipe_of_each_optimizer_that_has_it(write):
 
 def test_toml_nests_a_dotted_key(write):
     text = 'optimizer = "adamw"\nscheduler = "linear_decay"\n[search.space]\nscheduler.t_warmup = {range = [0, 20]}\n'
-    assert candidates(write(text, "run.toml"))["adamw"].space == {"scheduler.t_warmup": Range(0, 20, False, "", True)}
+    assert candidates(write(text, "run.toml"))["adamw"].space == {
+        "scheduler.t_warmup": SearchRange(0, 20, False, "", True)
+    }
 
 
 @pytest.mark.parametrize("key", ["adamw", "decoupled_adamw", "lion", "decoupled_lionw", "sgd", "decoupled_sgdw"])
@@ -92,7 +94,7 @@ def test_a_registered_class_is_searched_around_its_default(scratch_registry):
             super().__init__(params, lr)
 
     register_optimizer("mine", Mine)
-    assert candidates({"optimizer": "mine"})["mine"].space == {"lr": Range(0.05, 5, True)}
+    assert candidates({"optimizer": "mine"})["mine"].space == {"lr": SearchRange(0.05, 5, True)}
 
 
 def test_lr_scales_all_optimizers_of_a_recipe_and_muon_has_adamw_beside_it():
@@ -150,7 +152,7 @@ def test_a_mistake_is_refused_with_its_line(section, message, write):
 @settings(max_examples=50)
 @given(st.floats(1e-9, 1e3), st.floats(1.0001, 1e4), st.floats(0, 1), st.booleans())
 def test_a_rounded_value_stays_in_its_range_and_near_its_place(low, ratio, share, is_log):
-    values = Range(low, low * ratio, is_log)
+    values = SearchRange(low, low * ratio, is_log)
     exact = low * ratio**share if is_log else low * (1 + share * (ratio - 1))
     assert low <= values.written(exact) <= low * ratio
     assert math.isclose(values.share(values.written(exact)), share, abs_tol=0.03)

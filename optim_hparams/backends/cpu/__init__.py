@@ -16,7 +16,7 @@ from ..addresses import FIRST_CHUNK, KernelBackend
 from ..batch import Batch, Launch, Tensors
 from ..ledger import Ledger
 from . import jit, passes, tallies, threads
-from .request import TILE_COLUMNS, Request, TallyRequest
+from .request import TILE_COLUMNS, PassRequest, TallyRequest
 
 _ELEMENTS_PER_THREAD = 16_384  # below this, waking another thread costs more than it saves
 _C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
@@ -39,7 +39,7 @@ class CpuBackend(KernelBackend):
         modes, get_modes = (ctypes.c_int64 * 16)(), _C_LIBRARY.fegetenv
         functions = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (get_modes, _C_LIBRARY.fesetenv))
         addresses = *(array.ctypes.data for array in arrays), *functions, ctypes.addressof(modes)
-        request = _as_words(Request(0, 0, chunks, len(table) - 1, *addresses), arrays)
+        request = _as_words(PassRequest(0, 0, chunks, len(table) - 1, *addresses), arrays)
 
         def start() -> None:
             get_modes(modes)
@@ -68,7 +68,7 @@ def _compile(kernel: Pass | Tally) -> threads.Kernel:
 
 
 def _as_words(request: tuple[int, ...], arrays: object) -> ctypes.Array[ctypes.c_int64]:
-    """They keep alive the `arrays` whose addresses they hold."""
+    """The request as an array of words, which keeps alive the `arrays` whose addresses it holds."""
     words = (ctypes.c_int64 * len(request))(*request)
     words.arrays = arrays  # type: ignore[attr-defined]
     return words

@@ -41,7 +41,7 @@ def shaped_like(x: Value, element: Any) -> Any:
 
 
 class Builder(ir.IRBuilder):
-    """It writes the function `void kernel(int64* request)`, whose arithmetic has the dtype `real`."""
+    """Writes the function `void kernel(int64* request)`, whose arithmetic has the dtype `real`."""
 
     def __init__(self, real: torch.dtype) -> None:
         function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [POINTER]), "kernel")
@@ -60,7 +60,7 @@ class Builder(ir.IRBuilder):
         return self.gep(base, [I64(index) if isinstance(index, int) else index], source_etype=element)
 
     def word(self, base: Value, index: Value | int, kind: Any = I64) -> Value:
-        """From an array of 8-byte integers, floats or pointers."""
+        """Load one item of an array of 8-byte integers, floats or pointers."""
         return self.load(self.address(base, index), typ=kind)
 
     def variable(self, start: Value) -> Value:
@@ -98,7 +98,7 @@ class Builder(ir.IRBuilder):
 
     @contextmanager
     def loop(self) -> Iterator[Any]:
-        """It gives a function that leaves the loop unless its argument holds."""
+        """A block that repeats. It yields a function that leaves the loop unless its argument is true."""
         top, after = self.append_basic_block(), self.append_basic_block()
 
         def go_on_if(condition: Value) -> None:
@@ -133,7 +133,7 @@ class Builder(ir.IRBuilder):
     # Arithmetic
 
     def intrinsic(self, name: str, *args: Value, result: Any = None, **options: Any) -> Value:
-        """It is named after the type of its last argument, and by default has that type."""
+        """Call an LLVM intrinsic for the type of the last argument, which by default is the result's type too."""
         kind = args[-1].type
         suffix = f"v{kind.count}{kind.element.intrinsic_name}" if hasattr(kind, "count") else kind.intrinsic_name
         return self.call_named(f"llvm.{name}.{suffix}", args, result or kind, **options)
@@ -159,7 +159,7 @@ class Builder(ir.IRBuilder):
         return self.bitcast(x, shaped_like(x, F32))
 
     def compute(self, op: str, args: Sequence[Value], detail: Any = None) -> Value:
-        """Any instruction that reads no memory. Nothing is fused or reordered, so all back ends round alike."""
+        """Emit an instruction that reads no memory. Nothing is fused or reordered, so all back ends round alike."""
         lanes = max((getattr(arg.type, "count", 1) for arg in args), default=1)
         args = [self.spread(arg, lanes) for arg in args]
         if op in _METHODS:

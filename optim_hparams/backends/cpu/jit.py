@@ -44,7 +44,7 @@ def optimised(source: str, machine: Any, context: Any = None) -> Any:
 
 
 def address_of(source: str) -> int:
-    """That of the function `kernel` in `source`, which is compiled the first time."""
+    """The address of the function `kernel` in `source`, which is compiled the first time."""
     with _lock:
         if source not in _compiled:
             cpu, features = _host()

@@ -18,7 +18,7 @@ from ...compiler.program import BLOCK, Pass
 from ...rules.value import Per
 from ..addresses import ADDRESSES, COLUMNS, FIRST_CHUNK, MATRICES, NUMBERS, ROWS, SPAN, TILE_ROWS, UNITS, table_width
 from .builder import F64, I8, I32, I64, IN_MEMORY, POINTER, Builder, Total, Value
-from .request import TILE_COLUMNS, Request
+from .request import TILE_COLUMNS, PassRequest
 
 _MOST_LANES = 32
 
@@ -27,7 +27,7 @@ _AHEAD = 512  # elements
 _AHEAD_AT_FULL_SPEED = 128  # a loop that is bound by memory loses from asking for more
 _CACHE_LINE = 64  # bytes
 
-_AT = Request(*range(len(Request._fields)))
+_AT = PassRequest(*range(len(PassRequest._fields)))
 
 
 class _Strip(NamedTuple):
@@ -44,6 +44,8 @@ def source(kernel_pass: Pass, register_lanes: int) -> str:
 
 
 class _PassWriter:
+    """Writes one pass as LLVM vector code."""
+
     def __init__(self, kernel_pass: Pass, register_lanes: int) -> None:
         # Rounding to few bits needs so many registers that a wide strip would spill. Sums keep one order everywhere.
         self._is_bound_by_memory = all(operand.dtype.itemsize >= 4 for operand in kernel_pass.operands)
@@ -86,7 +88,7 @@ class _PassWriter:
 
     @contextmanager
     def _each_chunk(self) -> Iterator[tuple[Value, Value, Value]]:
-        """It gives the chunk's number, and its range of the tensor's elements or tiles."""
+        """A loop over chunks. It yields the chunk's number, and its range of the tensor's elements or tiles."""
         b = self._b
         offset = b.variable(I64(0))  # of the tensor's entry in the table
         with b.loop() as go_on_if:
@@ -253,7 +255,7 @@ class _PassWriter:
         return self._b.address(self._tensors[number], index, IN_MEMORY[operand.dtype])
 
     def _value(self, number: int, strip: _Strip) -> Value:
-        """It is written when it is first needed, so each loop has only what it uses."""
+        """An instruction's result. Its code is written on first use, so each loop has only what it needs."""
         if number not in strip.values:
             b, (op, arg_numbers, detail, _) = self._b, self._pass.instructions[number]
             args = [self._value(arg, strip) for arg in arg_numbers]

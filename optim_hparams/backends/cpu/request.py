@@ -7,8 +7,8 @@ from typing import NamedTuple
 TILE_COLUMNS = 4096
 
 
-class Request(NamedTuple):
-    """For a pass. Its threads share it, and count in the first two words. From `table` on, all are addresses."""
+class PassRequest(NamedTuple):
+    """A pass's arguments. Threads share them, and count in the first two words. From `table` on, all are addresses."""
 
     next_chunk: int
     finished_chunks: int

@@ -37,7 +37,7 @@ class _TorchLaunch(Launch):
         self._sizes = batch.sizes(Per.ELEMENT).tolist()
         # Tensors go together if they agree in these columns.
         self._is_read = np.isin(
-            np.arange(columns_used(kernel_pass)), [own for own in kernel_pass.reads_numbers if own != SEED]
+            np.arange(columns_used(kernel_pass)), [number for number in kernel_pass.reads_numbers if number != SEED]
         )
 
     def run(self, tensors: Tensors) -> None:
@@ -55,9 +55,9 @@ class _TorchLaunch(Launch):
         for key, indices in alike.items():
             script = script_for(kernel_pass, key)
             for members in bundles_of(indices, self._sizes, 0 if batch.one_at_a_time else limit):
-                own_columns = [[column[index] for index in members] for column in columns]
-                own_seeds = [seeds[index] for index in members] if seeds else []
-                bundle = Bundle(own_columns, self._model, key, own_seeds, accumulator.targets(members))
+                bundled = [[column[index] for index in members] for column in columns]
+                bundled_seeds = [seeds[index] for index in members] if seeds else []
+                bundle = Bundle(bundled, self._model, key, bundled_seeds, accumulator.targets(members))
                 for piece in cut(bundle, script, limit):
                     accumulator.add(members, piece.sum_targets, execute_on(batch.device, script, piece))
         for column, sums in accumulator.wait_for_totals().items():
@@ -69,7 +69,9 @@ class _TorchLaunch(Launch):
         columns = [tensors[operand.name] for operand in kernel_pass.operands]
         for n, operand in enumerate(kernel_pass.operands):
             if operand.per == Per.ELEMENT and kernel_pass.over != Per.ELEMENT:
-                columns[n] = [own.view(shape) for own, shape in zip(columns[n], self._batch.shapes[:, 1:].tolist())]
+                columns[n] = [
+                    tensor.view(shape) for tensor, shape in zip(columns[n], self._batch.shapes[:, 1:].tolist())
+                ]
         for n, operand in enumerate(kernel_pass.operands):
             if operand.per != Per.ELEMENT:
                 columns[n] = [_spread(*pair, operand.per) for pair in zip(columns[n], columns[self._model])]
@@ -78,7 +80,9 @@ class _TorchLaunch(Launch):
 
 def _model_operand(kernel_pass: Pass) -> int:
     """The operand that gives each parameter's shape, and the order in which its elements are numbered."""
-    whole = [n for n, own in enumerate(kernel_pass.operands) if own.per == Per.ELEMENT and not own.per_block]
+    whole = [
+        n for n, operand in enumerate(kernel_pass.operands) if operand.per == Per.ELEMENT and not operand.per_block
+    ]
     # The blocks of 8-bit codes follow their own order in memory, which a matrix call's tensors need not share.
     codes = [n for n in whole if kernel_pass.operands[n].dtype == torch.uint8]
     return next(n for n in (*codes, *kernel_pass.stores, *whole) if n in whole)

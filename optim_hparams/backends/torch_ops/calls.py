@@ -23,7 +23,7 @@ class Weight(NamedTuple):
     numbers: tuple[int, ...]  # columns to multiply
 
 
-class Call(NamedTuple):
+class ForeachCall(NamedTuple):
     result: int
     instruction: Instruction
     in_place: bool  # overwrites its first operand
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 @dataclass(frozen=True)
 class Script:
     kernel_pass: Pass
-    calls: tuple[Call, ...]
+    calls: tuple[ForeachCall, ...]
     stores: dict[int, int]
     summed: list[int]
     ignores_zero_gradient: bool  # the update is `param + weight * grad` and nothing else
@@ -124,7 +124,7 @@ def _fuse(code: Code, outputs: Iterable[int]) -> Code:
     return fused
 
 
-def _schedule(kernel_pass: Pass, code: Code, outputs: Iterable[int]) -> tuple[Call, ...]:
+def _schedule(kernel_pass: Pass, code: Code, outputs: Iterable[int]) -> tuple[ForeachCall, ...]:
     last_use = {arg: number for number, instruction in code.items() for arg in instruction.args}
     for number in outputs:
         last_use.pop(number, None)
@@ -141,5 +141,5 @@ def _schedule(kernel_pass: Pass, code: Code, outputs: Iterable[int]) -> tuple[Ca
         ending = tuple({arg for arg in instruction.args if last_use.get(arg) == number})
         first = instruction.args[0] if instruction.op in (*MULTI_TENSOR, *FUSED) else None
         in_place = first is not None and first in ending and first not in viewed and may_overwrite(first)
-        calls.append(Call(number, instruction, in_place, ending))
+        calls.append(ForeachCall(number, instruction, in_place, ending))
     return tuple(calls)

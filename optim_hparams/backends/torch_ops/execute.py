@@ -57,7 +57,9 @@ def execute_on(device: torch.device, script: Script, bundle: Bundle) -> list[lis
     """Compute and store, and give the values to be summed. Offloaded state is brought to `device` and back."""
     columns = bundle.columns
     offloaded = [] if device.type == "cpu" else [n for n, column in enumerate(columns) if column[0].is_cpu]
-    brought = [[own.to(device) for own in column] if n in offloaded else column for n, column in enumerate(columns)]
+    brought = [
+        [tensor.to(device) for tensor in column] if n in offloaded else column for n, column in enumerate(columns)
+    ]
     summed = _execute(script, replace(bundle, columns=brought) if offloaded else bundle)
     for n in script.stores.keys() & offloaded:
         for on_host, new in zip(columns[n], brought[n]):

@@ -76,9 +76,9 @@ def _in_order(bundle: Bundle, script: Script, limit: int) -> Iterator[Bundle]:
         tensors, count = list(new.values()), len(kernel_pass.operands)
         return replace(bundle, columns=tensors[:count], sum_targets=tensors[count:], first_index=first_index)
 
-    ordered = [in_memory_order([own[n] for n in cuttable], own[bundle.model]) for own in zip(*columns)]
+    ordered = [in_memory_order([operands[n] for n in cuttable], operands[bundle.model]) for operands in zip(*columns)]
     if kernel_pass.encodes_blocks:  # flat pieces end where blocks do
-        ordered = [[tensor.reshape(-1) for tensor in own] for own in ordered]
+        ordered = [[tensor.reshape(-1) for tensor in operands] for operands in ordered]
     if len(ordered) > 1:
         yield with_tensors(ordered, 0)
         return

@@ -36,8 +36,8 @@ class Accumulator:
 
     def add(self, members: list[int], targets: list[list[Tensor]], values: list[list[Tensor]]) -> None:
         if self._pass.is_tiled:
-            for own_targets, terms in zip(targets, values):
-                for target, term in zip(own_targets, terms):
+            for of_one_sum, terms in zip(targets, values):
+                for target, term in zip(of_one_sum, terms):
                     _add_into(target, term)
         elif values:
             self._owners += members

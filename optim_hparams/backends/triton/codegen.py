@@ -105,8 +105,8 @@ while start < stop:
     bottom = tl.minimum(top + {TILE_ROWS}, (matrix + 1) * rows)
     {{before}}
     while top < bottom:
-        own_rows = top + tl.arange(0, {_ROWS_AT_ONCE})
-        row = own_rows[:, None]
+        strip_rows = top + tl.arange(0, {_ROWS_AT_ONCE})
+        row = strip_rows[:, None]
         index = row * columns + within_row[None, :]
         mask = (row < bottom) & (within_row[None, :] < columns)
         {{body}}
@@ -158,7 +158,9 @@ def _instructions(kernel_pass: Pass, strip: _Strip | None) -> list[str]:
     spellings = SPELLINGS | (_EXACT_FP32 if kernel_pass.real == torch.float32 else {})
     spellings |= _WITH_MASK if strip and not strip.is_whole else {}
     lines = spell(kernel_pass.instructions, spellings, real=_real(kernel_pass), shape=strip and strip.shape)
-    return [line for line, own in zip(lines, kernel_pass.instructions) if (own.op in _ONCE_A_CHUNK) == (strip is None)]
+    return [
+        line for line, code in zip(lines, kernel_pass.instructions) if (code.op in _ONCE_A_CHUNK) == (strip is None)
+    ]
 
 
 def _access(number: int, operand: Operand, statement: str, strip: _Strip, is_tiled: bool) -> list[str]:
@@ -186,7 +188,7 @@ def _access(number: int, operand: Operand, statement: str, strip: _Strip, is_til
 
 def _elements(kernel_pass: Pass, strip: _Strip) -> list[str]:
     """Lines that load, compute and store the elements at `index`."""
-    loaded = [own.detail for own in kernel_pass.instructions if own.op == "load"]
+    loaded = [code.detail for code in kernel_pass.instructions if code.op == "load"]
     tag = f"of_{'x'.join(map(str, strip.shape))}"  # Triton wants a name to keep its shape
     lines = []
     for n in loaded:
@@ -228,7 +230,7 @@ def _loop(kernel_pass: Pass, size: int, is_whole: bool, sums: list[str], is_amd:
     if kernel_pass.reads_rows_or_columns:
         lines += _ROW_AND_COLUMN.splitlines()
     lines += [*_elements(kernel_pass, strip), *sums, f"start += {size}"]
-    return [f"while start + {size} <= stop:" if is_whole else "while start < stop:", *(f"    {own}" for own in lines)]
+    return [f"while start + {size} <= stop:" if is_whole else "while start < stop:", *(f"    {line}" for line in lines)]
 
 
 def _flat(kernel_pass: Pass, is_amd: bool) -> list[str]:
@@ -265,8 +267,8 @@ def _tiled(kernel_pass: Pass) -> list[str]:
     for n, (value, per, *_) in enumerate(kernel_pass.sums):
         partial = f"address{len(kernel_pass.operands) + n}.to(tl.pointer_type({_real(kernel_pass)}))"
         if per == Per.ROW:
-            place = f"{partial} + tile_column * matrices * rows + own_rows"
-            body.append(f"tl.store({place}, tl.sum(masked(mask, v{value}), 1), mask=own_rows < bottom)")
+            place = f"{partial} + tile_column * matrices * rows + strip_rows"
+            body.append(f"tl.store({place}, tl.sum(masked(mask, v{value}), 1), mask=strip_rows < bottom)")
         else:
             place = f"{partial} + (tile_row * matrices + matrix) * columns + within_row"
             before.append(f"total{n} = tl.zeros({shape}, {_real(kernel_pass)})")

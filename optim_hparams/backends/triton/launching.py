@@ -13,7 +13,7 @@ IS_AMD = torch.version.hip is not None
 
 
 def launch_options(is_amd: bool) -> dict[str, int | bool]:
-    """Without fused multiply-adds, a GPU rounds as the CPU kernel and the interpreter do."""
+    """Triton's options. Fused multiply-adds are off, so a GPU rounds as the CPU kernel and the interpreter do."""
     return {"num_warps": THREADS // (64 if is_amd else 32), "enable_fp_fusion": False}
 
 

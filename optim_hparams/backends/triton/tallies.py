@@ -28,18 +28,18 @@ def kernel(table, tensors, ledger, everyone, width):
         first += {ROWS_AT_ONCE}
     index = tl.program_id(0) * {ROWS_AT_ONCE} + tl.arange(0, {ROWS_AT_ONCE})
     mask = index < tensors
-    own = ledger + tl.load(table + index, mask=mask, other=0) * width
+    entries = ledger + tl.load(table + index, mask=mask, other=0) * width
     {{body}}
 """
 
 
 @functools.cache
 def source(tally: Tally) -> str:
-    summed = [own.detail for own in tally.instructions if own.op == "across"]
+    summed = [code.detail for code in tally.instructions if code.op == "across"]
     terms = spell(tally.terms, _SPELLINGS, "term", real="tl.float64", rows="others", mask="exists")
     terms += [f"total{n} += masked(exists, term{n})" for n in summed]
-    body = spell(tally.instructions, _SPELLINGS, real="tl.float64", rows="own", mask="mask")
-    body += [f"tl.store(own + {column}, v{number}, mask=mask)" for column, number in tally.stores.items()]
+    body = spell(tally.instructions, _SPELLINGS, real="tl.float64", rows="entries", mask="mask")
+    body += [f"tl.store(entries + {column}, v{number}, mask=mask)" for column, number in tally.stores.items()]
     before = [f"total{n} = tl.zeros(({ROWS_AT_ONCE},), tl.float64)" for n in summed]
     rows_to_sum = "everyone" if summed else "0"
     return _KERNEL.format(

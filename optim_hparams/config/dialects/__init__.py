@@ -50,13 +50,13 @@ def read(dialect: str, view: View) -> dict[str, Any]:
     sections = _READERS[_SAME_READER.get(dialect, dialect)].read(view)
     # Our own sections may be added to another tool's file.
     for name in ("param_groups", "clip", "kernel", "max_duration"):
-        if (own := view.get(name)) is not None and (name != "max_duration" or dialect not in _HAVE_MAX_DURATION):
-            sections[name] = own if sections.get(name) is None else _joined(sections[name], own, name, dialect)
+        if (section := view.get(name)) is not None and (name != "max_duration" or dialect not in _HAVE_MAX_DURATION):
+            sections[name] = section if sections.get(name) is None else _joined(sections[name], section, name, dialect)
     return {name: section for name, section in sections.items() if section is not None}
 
 
 def doubt(dialect: str, view: View) -> str | None:
-    """After `read`: whose defaults were filled in, if the file may be another tool's."""
+    """A warning that says whose defaults `read` has filled in, if the file may be another tool's."""
     is_certain = getattr(_READERS.get(dialect), "is_certain", None)
     if not view.filled_in or is_certain is None or is_certain(view):
         return None
@@ -67,18 +67,18 @@ def doubt(dialect: str, view: View) -> str | None:
     )
 
 
-def _joined(read: Any, own: Node, name: str, dialect: str) -> Node:
+def _joined(read: Any, native: Node, name: str, dialect: str) -> Node:
     """What the dialect gave for a section, with the keys that the file adds in our own form."""
     read = read.value if isinstance(read, Node) else read
     given = {key: value for key, value in read.items() if value} if isinstance(read, dict) else None
-    if given and "rules" in given and (added := own.find("rules")) is not None and not added.problem:
-        key = own.key_for("rules")  # the file's own come last, so that they win
+    if given and "rules" in given and (added := native.find("rules")) is not None and not added.problem:
+        key = native.key_for("rules")  # the file's own come last, so that they win
         theirs = given.pop("rules")
         if isinstance(added.value, dict):  # anything else stays as it is, to be refused
-            own = own.holding({**own.children, key: {**theirs, **added.children}})
-    if given is None or own.problem or not isinstance(own.value, dict) or any(map(own.key_for, given)):
-        raise own.error(f"the file also sets this in {dialect}'s way: keep one of the two", name)
-    return own.holding({**given, **own.children})
+            native = native.holding({**native.children, key: {**theirs, **added.children}})
+    if given is None or native.problem or not isinstance(native.value, dict) or any(map(native.key_for, given)):
+        raise native.error(f"the file also sets this in {dialect}'s way: keep one of the two", name)
+    return native.holding({**given, **native.children})
 
 
 def is_optimizer_block(node: Node, catalog: Catalog) -> bool:
@@ -138,7 +138,7 @@ def check_names_optimizer(sections: Node, catalog: Catalog) -> None:
 
 
 def check_names_schedules(sections: Node, catalog: Catalog) -> None:
-    """Likewise for another tool's schedule, such as a list of classes."""
+    """Refuse a `scheduler` section that is another tool's, such as a list of classes."""
     section = sections.children.get("scheduler", Node(None))
     for block in section.value if isinstance(section.value, list) else [section]:
         if not block.problem and holds_settings(block, "scheduler", catalog):

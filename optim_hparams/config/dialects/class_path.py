@@ -90,8 +90,8 @@ def _respelt(foreign: Foreign, name: str, settings: dict[str, Node]) -> dict[str
     """A setting that we lack stays, to be refused, unless it is off."""
     off = [key for key, same in foreign.lacking.items() if key in settings and fold(settings[key].value) == fold(same)]
     renamed = {key: ours for key, ours in foreign.renamed.items() if ours != "clip"}  # a section, and no field
-    own = {renamed.get(key, key): node for key, node in settings.items() if key not in off}
-    return with_defaults(own, {"weight_decay": 0.0}) if foreign.key == "adamw" and "AdamW" not in name else own
+    fields = {renamed.get(key, key): node for key, node in settings.items() if key not in off}
+    return with_defaults(fields, {"weight_decay": 0.0}) if foreign.key == "adamw" and "AdamW" not in name else fields
 
 
 def drop_torch_extras(name: str, settings: dict[str, Node]) -> tuple[str, dict[str, Any]]:

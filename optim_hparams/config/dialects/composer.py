@@ -76,7 +76,7 @@ def read_shared(view: View, schedules: Named) -> dict[str, Any]:
 
 
 def _note_algorithms(view: View) -> None:
-    """By name, whether they stand in a list or a map."""
+    """Note the algorithms by name, whether they stand in a list or a map."""
     node = view.node.find("algorithms")
     items = enumerate(node.value) if node and isinstance(node.value, list) else [(None, node)]
     for index, item in items:

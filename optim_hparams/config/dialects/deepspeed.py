@@ -11,7 +11,7 @@ from .class_path import drop_torch_extras
 from .view import View, norm_clip, take, with_defaults
 
 _TELLTALE = ("zero_optimization", "train_micro_batch_size_per_gpu", "steps_per_print")
-_OWN_VERSIONS = {"lamb": "clamps its trust ratio", "muon": "also runs Adam on other parameters"}
+_HOW_IT_DIFFERS = {"lamb": "clamps its trust ratio", "muon": "also runs Adam on other parameters"}
 
 
 def detect(view: View) -> bool:
@@ -65,9 +65,9 @@ def _optimizer(view: View) -> Node:
         node = take(settings, key)
         return default if node is None else node.read(bool, "optimizer", "params", key)
 
-    if fold(name) in _OWN_VERSIONS:
+    if fold(name) in _HOW_IT_DIFFERS:
         problem = (
-            f"DeepSpeed's {name} is not in the registry: unlike {fold(name)} there, it {_OWN_VERSIONS[fold(name)]}"
+            f"DeepSpeed's {name} is not in the registry: unlike {fold(name)} there, it {_HOW_IT_DIFFERS[fold(name)]}"
         )
         return replace(named_at.holding({name: settings}), problem=problem)
     defaults: dict[str, Any] = {}

@@ -68,8 +68,8 @@ def read(view: View) -> dict[str, Any]:
 def _optimizer(view: View, lr: Node) -> Node:
     named_at = view.optimizer_name_or("SGD", "opt")
     given = named_at.read(str, "opt").lower()
-    name, own = _OPTIMIZERS.get(given, (given, {}))
-    settings = {"lr": lr, "weight_decay": view.get_or(2e-5, "weight_decay"), **own}
+    name, implied = _OPTIMIZERS.get(given, (given, {}))
+    settings = {"lr": lr, "weight_decay": view.get_or(2e-5, "weight_decay"), **implied}
     if view.read(bool, "model_ema"):
         settings["ema_decay"] = view.get("model_ema_decay") or 0.9998
     if given not in _OPTIMIZERS:
@@ -116,8 +116,8 @@ def _schedule(view: View, peak: float) -> tuple[Any, int]:
     if kind in ("cosine", "poly"):
         if number(int, "lr_cycle_limit", default=1) != 1 or number(float, "lr_k_decay", default=1.0) != 1:
             return refused("is read only with lr_cycle_limit 1 and lr_k_decay 1")
-        name, own = ("cosine_decay", {}) if kind == "cosine" else ("polynomial", {"power": rate})
-        settings = {**shared, **own, "t_max": f"{length}ep", "alpha_f": floor, "from_step_0": not is_prefix}
+        name, specific = ("cosine_decay", {}) if kind == "cosine" else ("polynomial", {"power": rate})
+        settings = {**shared, **specific, "t_max": f"{length}ep", "alpha_f": floor, "from_step_0": not is_prefix}
         return {name: settings}, length + number(int, "cooldown_epochs", default=0)
     if kind in ("step", "multistep"):
         if kind == "step":
@@ -134,8 +134,13 @@ def _schedule(view: View, peak: float) -> tuple[Any, int]:
         return {"multistep": {**shared, "milestones": times, "gamma": rate}}, length
     if kind == "plateau":
         mode = "min" if "loss" in number(str, "eval_metric", default="top1") else "max"
-        own = {"mode": mode, "factor": rate, "patience": number(int, "patience_epochs", default=10), "alpha_f": floor}
-        return {"plateau": {**shared, **own}}, length
+        specific = {
+            "mode": mode,
+            "factor": rate,
+            "patience": number(int, "patience_epochs", default=10),
+            "alpha_f": floor,
+        }
+        return {"plateau": {**shared, **specific}}, length
     if kind in ("constant", "none"):
         return {"constant_with_warmup": shared} if kind == "constant" else None, length
     return refused(f"is not among those that are read here: {', '.join(_SCHEDULES)}")

@@ -53,7 +53,7 @@ def read(view: View) -> dict[str, Any]:
 
 
 def _schedule(view: View, run_length: int) -> Any:
-    """Its warm-up begins above 0 and peaks one step early, and its decay takes whatever the warm-up leaves."""
+    """torchtitan's warm-up begins above 0 and peaks one step early. Its decay takes whatever the warm-up leaves."""
     total = view.read(int, "lr_scheduler", "total_steps", default=run_length)
     older = view.read(int, "training", "warmup_steps", default=200)
     warmup = min(view.read(int, "lr_scheduler", "warmup_steps", default=older), total)

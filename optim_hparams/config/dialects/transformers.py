@@ -68,7 +68,7 @@ def read(view: View) -> dict[str, Any]:
     peak = view.lr_override or (5e-5 if lr is None else lr.read(float, "learning_rate"))
     return {
         "optimizer": optimizer,
-        "param_groups": {key: own for key, own in (("no_decay", no_decay), ("rules", rules)) if own} or None,
+        "param_groups": {key: value for key, value in (("no_decay", no_decay), ("rules", rules)) if value} or None,
         "clip": norm_clip(view.get("max_grad_norm") if view.has("clip") else view.get_or(1.0, "max_grad_norm")),
         "scheduler": read_schedule(view, is_axolotl, peak, steps if steps > 0 else None),
         "max_duration": steps if steps > 0 else None if epochs is None else f"{epochs!r}ep",
@@ -105,7 +105,9 @@ def _optimizer(view: View, key: str, lr: Node) -> tuple[Node, dict[str, str] | N
 
     extra = _optim_args(view)
     if name == "ademamix":  # `adam_beta3` is not among them: Axolotl has it for other optimizers
-        settings["betas"] = [extra.pop(f"beta{n}", own) for n, own in enumerate([*settings["betas"], 0.9999], 1)]
+        settings["betas"] = [
+            extra.pop(f"beta{n}", default) for n, default in enumerate([*settings["betas"], 0.9999], 1)
+        ]
     settings |= {field: extra.pop(field) for field in _OPTIM_ARGS.get(name, ()) if field in extra}
     for switch in settings.keys() & {"nesterov", "centered"}:
         settings[switch] = settings[switch].holding(str(settings[switch].value).lower() in ("true", "1", "yes"))

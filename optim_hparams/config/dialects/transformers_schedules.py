@@ -29,7 +29,7 @@ class _Arguments:
             node = parse(node.value, node.place or Place("lr_scheduler_kwargs"), count_lines=False)
         if node.problem or not isinstance(node.value, dict | None):
             raise node.error(node.problem or "expected `key: value` pairs", "lr_scheduler_kwargs")
-        self.left = {key: own for key, own in node.children.items() if own.value is not None}
+        self.left = {key: child for key, child in node.children.items() if child.value is not None}
 
     def take(self, key: str, default: Any, kind: Any = float) -> Any:
         return self.left.pop(key).read(kind, "lr_scheduler_kwargs", key) if key in self.left else default
@@ -40,8 +40,8 @@ class _Arguments:
 
 
 def read_schedule(view: View, is_axolotl: bool, peak: float, total: int | None) -> Node | None:
-    if view.has("scheduler") and (own := view.native_schedule()) is not None:
-        return own
+    if view.has("scheduler") and (native := view.native_schedule()) is not None:
+        return native
     key = "lr_scheduler" if is_axolotl else "lr_scheduler_type"
     named_at = view.get_or("cosine" if is_axolotl else "linear", key)
     kind, arguments = named_at.read(str, key).lower(), _Arguments(view)

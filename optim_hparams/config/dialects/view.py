@@ -17,6 +17,8 @@ _NO_THRESHOLD = re.compile(r"-\d*\.?\d+\.?|0(\.0*)?|\.?inf", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class View:
+    """A block of a file, as a dialect's reader sees it. It resolves references, and notes which keys have been read."""
+
     node: Node
     path: tuple[str, ...]
     resolver: Resolver
@@ -33,7 +35,7 @@ class View:
         self.read_paths.add(tuple(map(fold, (*self.path, *path))))
 
     def has(self, *path: str) -> bool:
-        """It never raises, so it may look at parts of the file that are not ours."""
+        """Whether the key is set. This never raises, so it may look at parts of the file that are not ours."""
         return self.node.find(*path) is not None
 
     def showing(self, children: dict[str, Node]) -> View:
@@ -75,13 +77,13 @@ class View:
         return default if node is None else node.read(kind, *self.path, *path)
 
     def get_or(self, default: Any, *path: str) -> Node:
-        """With the tool's own default, which would be wrong for a file that only looks like that tool's."""
+        """The value, or else the tool's own default, which would be wrong for a file that only looks like its."""
         if (node := self.get(*path)) is None:
             self.filled_in[".".join(path)] = default
         return node or self.node.holding(default)
 
     def optimizer_name_or(self, default: str, key: str) -> Node:
-        """For a tool whose default optimizer nobody would guess."""
+        """The optimizer's name, with a warning where the tool's default is taken, which nobody would guess."""
         if (node := self.get(key)) is None and not self.has_optimizer_override:
             self.not_carried.append(f"{key} is absent, so the tool's default, {default}, was filled in")
         return node or self.node.holding(default)
@@ -149,9 +151,9 @@ def norm_clip(threshold: Node | None, kind: Node | str = "norm") -> Node | None:
 
 def storage_for(view: View, shown: str, name: str, is_8bit: bool, is_paged: bool) -> dict[str, str] | None:
     """The native `kernel` section for another library's 8-bit or paged optimizer."""
-    has_own_dtype = view.has("kernel", "state_dtype")
+    sets_dtype = view.has("kernel", "state_dtype")
     if is_8bit or is_paged:
-        state = "kernel.state_dtype" if has_own_dtype else "our own 8-bit state" if is_8bit else "fp32 state"
+        state = "kernel.state_dtype" if sets_dtype else "our own 8-bit state" if is_8bit else "fp32 state"
         paging = ", which is never paged out of the GPU (kernel.offload keeps it in host memory)" if is_paged else ""
         view.not_carried.append(f"{shown} becomes our {name} with {state}{paging}")
-    return {"state_dtype": "8bit"} if is_8bit and not has_own_dtype else None
+    return {"state_dtype": "8bit"} if is_8bit and not sets_dtype else None

@@ -40,7 +40,7 @@ def warn_of_replaced(recipe: Recipe, args: Any, host_classes: Iterable[type]) ->
 
 
 def warn_of_other_recipe(saved: Path, args: Any) -> None:
-    """For a run that is resumed without the recipe that it had."""
+    """Warn if a run is resumed without its recipe, and the arguments say something else."""
     with suppress(ConfigError, OSError):
         if not _say_the_same(quietly_read(saved), args):
             message = "the checkpoint was trained with other settings than the TrainingArguments, which now decide"
@@ -48,12 +48,12 @@ def warn_of_other_recipe(saved: Path, args: Any) -> None:
 
 
 def _say_the_same(recipe: Recipe, args: Any) -> bool:
-    """As when both come from one file."""
+    """Whether the recipe and the arguments agree, as they do when both come from one file."""
     try:
-        own = quietly_read(args)
+        implied = quietly_read(args)
     except ConfigError:
         return False
-    return (own.optimizer, own.clip, own.scheduler) == (recipe.optimizer, recipe.clip, recipe.scheduler)
+    return (implied.optimizer, implied.clip, implied.scheduler) == (recipe.optimizer, recipe.clip, recipe.scheduler)
 
 
 def quietly_read(source: Any, overrides: Iterable[str] | Mapping[str, Any] = ()) -> Recipe:

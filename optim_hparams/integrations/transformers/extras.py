@@ -22,7 +22,7 @@ def with_extras(trainer: Any, model: nn.Module, build_hosts_optimizer: Callable[
 
 
 def _modules_of(trainer: Any) -> Iterator[tuple[str, nn.Module]]:
-    """Those in its attributes, with their paths from it."""
+    """The modules in the trainer's attributes, each with its path from the trainer."""
     for name, value in vars(trainer).items():
         if isinstance(value, nn.Parameter):
             yield name, nn.ParameterDict({"weight": value})

@@ -29,7 +29,7 @@ def read_scheduler(checkpoint: str) -> dict[str, Any]:
 
 def loads_on_host(ours: Any, checkpoint: str) -> bool:
     """Whether our optimizer offloads any state, and the checkpoint has it in the usual files."""
-    members = ours._members_that_are_fused() if ours is not None else ()
+    members = ours._fused_members() if ours is not None else ()
     offloads = any(group.get("offload", member.offload) for member in members for group in member.param_groups)
     return offloads and all((Path(checkpoint) / name).is_file() for name in ("optimizer.pt", "scheduler.pt"))
 

@@ -14,7 +14,7 @@ from ...groups.inventory import take_inventory
 from ...hparams.optimizers import BUILT_IN
 from ...optim import FusedOptimizer, adopt
 from ...optim.base import ClippingOptimizer
-from ...optim.reach import unwrapped
+from ...optim.wrapped import unwrapped
 from ...params.state import IN_FP32
 from ...recipe import Recipe
 from ...schedules.time import Clock
@@ -34,12 +34,12 @@ def taken_over(optimizer: Optimizer, model: nn.Module, resume: str | None) -> Op
         with under("resume"):
             ours._resume_policy = choose("source of hyperparameters", resume, ("checkpoint", "config"))
     _give_names(ours, model)
-    ours._learn_of(model)
+    ours._attach_model(model)
     return adopted
 
 
 def _give_names(optimizer: Optimizer, model: nn.Module) -> None:
-    """For messages, and so that a checkpoint is matched by name."""
+    """Add `param_names`, for messages and so that a checkpoint is matched by name."""
     try:
         names = {id(entry.param): entry.name for entry in take_inventory(model).entries}
     except ConfigError:  # FSDP1 has flattened them
@@ -57,11 +57,11 @@ def regrouped(optimizer: FusedOptimizer, model: nn.Module, sections: Mapping[str
     kernel = {name: getattr(optimizer, name) for name in ("rounding", "state_dtype")} | sections.get("kernel", {})
     given = []
     for group in optimizer.param_groups:
-        own = {name: group[name] for name in (*_fields(key), "decoupled_weight_decay") if name in group}
+        settings = {name: group[name] for name in (*_fields(key), "decoupled_weight_decay") if name in group}
         exempt = {id(group["params"][n]) for n in group.get(IN_FP32, ())}
-        given.append({**own, "params": [param for param in group["params"] if id(param) not in exempt]})
+        given.append({**settings, "params": [param for param in group["params"] if id(param) not in exempt]})
         given.append(
-            {**own, "params": [param for param in group["params"] if id(param) in exempt], "state_dtype": "fp32"}
+            {**settings, "params": [param for param in group["params"] if id(param) in exempt], "state_dtype": "fp32"}
         )
     recipe = Recipe(hparams, **{**sections, "kernel": kernel})
     return recipe._build(model, Clock(), None, always_ours=True, given_groups=given)[0]
@@ -83,7 +83,7 @@ def stand_in_for(args: Any) -> tuple[Any, dict[str, Any]] | None:
 
 
 def keep_embeddings_in_fp32(optimizer: Optimizer, model: nn.Module) -> None:
-    """As Trainer has bitsandbytes do."""
+    """Exempt embeddings from 8-bit state, as Trainer does for bitsandbytes' optimizers."""
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     for group in optimizer.param_groups:
         group[IN_FP32] = [n for n, param in enumerate(group["params"]) if id(param) in embeddings]

@@ -34,7 +34,7 @@ class _Difference(NamedTuple):
 
 
 def base_settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Before any schedule."""
+    """A group's settings as they are before any schedule."""
     settings = {**unscheduled(group), "lr": group.get("initial_lr", group.get("lr"))}
     return {key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()}
 

@@ -20,7 +20,7 @@ from .registry import RegistryError
 from .schedule_registry import scheduler_registry
 
 
-class Lookup:
+class RegistryCatalog:
     def key(self, kind: str, name: str) -> str | None:
         registry: Any = optimizer_registry if kind == "optimizer" else scheduler_registry
         return registry._key(name) if name in registry else None

@@ -20,7 +20,7 @@ from .combined import Combined
 
 def unwrapped(optimizer: Any) -> Optimizer:
     """The optimizer inside Lightning's, Accelerate's and like wrappers."""
-    inner = next((own for name in ("_optimizer", "optimizer") if (own := vars(optimizer).get(name))), None)
+    inner = next((value for name in ("_optimizer", "optimizer") if (value := vars(optimizer).get(name))), None)
     return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
 
 
@@ -33,31 +33,31 @@ def set_clip(optimizer: Optimizer, clip: ClipLike) -> None:
 def recording(optimizer: Optimizer) -> Iterator[Record]:
     """`optimizer.recording()`, for any optimizer."""
     inner = unwrapped(optimizer)
-    own_step = vars(inner).get("step")
+    earlier_step = vars(inner).get("step")
     stepping = _stepping_for(optimizer)
-    is_borrowed = vars(inner).get("step") is not own_step
+    is_borrowed = vars(inner).get("step") is not earlier_step
     try:
         with stepping.recording() as record:
             yield record
     finally:
         if is_borrowed:
             del vars(inner)["step"]
-            vars(inner).update({"step": own_step} if own_step else {})
+            vars(inner).update({"step": earlier_step} if earlier_step else {})
 
 
 def averaged(optimizer: Optimizer, model: nn.Module | None = None) -> AbstractContextManager[None]:
     """`optimizer.averaged(model)`, also through a trainer's wrapper."""
-    return _ours(optimizer, "keeps no average of ours", ", ema_decay=0.999").averaged(model)
+    return _require_ours(optimizer, "keeps no average of ours", ", ema_decay=0.999").averaged(model)
 
 
 def stepping_in_backward(optimizer: Optimizer) -> AbstractContextManager[None]:
     """`optimizer.stepping_in_backward()`, also through a trainer's wrapper."""
     if getattr(vars(optimizer).get("scaler"), "is_enabled", bool)():  # Accelerate's, with fp16
         raise ConfigError("inside backward, the gradients are still multiplied by the loss scale. Use bf16")
-    return _ours(optimizer, "cannot step a few parameters at a time", "").stepping_in_backward()
+    return _require_ours(optimizer, "cannot step a few parameters at a time", "").stepping_in_backward()
 
 
-def _ours(wrapper: Optimizer, lack: str, options: str) -> ClippingOptimizer:
+def _require_ours(wrapper: Optimizer, lack: str, options: str) -> ClippingOptimizer:
     if not isinstance(optimizer := unwrapped(wrapper), ClippingOptimizer):
         advice = f"Use optim.adopt(optimizer{options}), before a trainer wraps it"
         raise ConfigError(f"{type(optimizer).__name__} is another library's optimizer, and {lack}. {advice}")
@@ -65,7 +65,7 @@ def _ours(wrapper: Optimizer, lack: str, options: str) -> ClippingOptimizer:
 
 
 def _stepping_for(wrapper: Optimizer) -> ClippingOptimizer:
-    """Another library's object is made to take its steps through one of ours."""
+    """Our optimizer behind `wrapper`. Another library's is patched to take its steps through one of ours."""
     optimizer = unwrapped(wrapper)
     if isinstance(optimizer, ClippingOptimizer):
         return optimizer
