@@ -15,8 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._errors import ConfigError, choose, under
+from ._errors import ConfigError, under
 from ._files import write_text
+from .checkpoint.restorer import read_resume_policy
 from .config import arguments, flat, interpolation, reading, yaml_io
 from .config.formats import dump
 from .config.node import Node
@@ -248,8 +249,7 @@ class Recipe:
             if always_ours and not isinstance(optimizer, ClippingOptimizer):
                 optimizer = Combined([optimizer], rounding=self.kernel.rounding)
             if resume is not None:
-                with under("resume"):
-                    optimizer._resume_policy = choose("source of hyperparameters", resume, ("checkpoint", "config"))
+                optimizer._resume_policy = read_resume_policy("resume", resume)
             if isinstance(optimizer, ClippingOptimizer):
                 optimizer._attach_model(as_module(model))
                 optimizer._rule_optimizers = as_in_a_rule(grouping.optimizers)

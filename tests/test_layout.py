@@ -14,6 +14,7 @@ SHARED = {
     "_decode",
     "_files",
     "_folders",
+    "_nested",
     "_numbers",
     "_callers",
     "_plots",

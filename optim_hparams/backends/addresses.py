@@ -47,9 +47,8 @@ class KernelBackend(Backend):
 
 class _KernelLaunch(Launch):
     def __init__(self, backend: KernelBackend, kernel_pass: Pass, batch: Batch, ledger: Ledger) -> None:
-        table = np.zeros(
-            (len(batch.shapes) + 1, table_width(kernel_pass)), np.int64
-        )  # the last row only counts the chunks
+        # A row for each tensor, and a last one that only counts the chunks.
+        table = np.zeros((len(batch.shapes) + 1, table_width(kernel_pass)), np.int64)
         self._rows = table[:-1]
         self._rows[:, MATRICES : COLUMNS + 1] = batch.shapes
         self._rows[:, NUMBERS] = batch.ledger_rows * ledger.numbers.shape[1]

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import brief
+from .._nested import list_of
 from ..migrate.state_dicts import FORMAT_VERSION, upgraded_group
 from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_keys, eight_bit_names
 from ..params.naming import listing
@@ -44,8 +45,9 @@ def forms_in(states: Iterable[Any]) -> tuple[str, ...]:
 
 
 def _check_forms(group: Group, states: Mapping[Any, Any]) -> None:
-    saved = group.get("state_forms", ())
-    for form in set(forms_in(map(states.get, group["params"]))) - set(saved) if saved else ():
+    if not (saved := group.get("state_forms")):
+        return
+    for form in set(forms_in(map(states.get, group["params"]))) - set(saved):
         if others := [other for other in saved if other.split()[0] == form.split()[0]]:
             raise ValueError(
                 f"the checkpoint's `state_forms` says that it holds {others[0]}, so {form} was not filled from it. "
@@ -70,23 +72,19 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list | tuple) and all(map(is_item, value))
-
-
 # A group's own settings are checked by its optimizer.
 _BOOKKEEPING: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "params": (_list_of(lambda key: _is_count(key) or _is_text(key)), "a list of numbers or names"),
-    "param_names": (_list_of(_is_text), "a list of names"),
+    "params": (list_of(lambda key: _is_count(key) or _is_text(key)), "a list of numbers or names"),
+    "param_names": (list_of(_is_text), "a list of names"),
     "rule": (_is_text, "a name"),
-    "state_forms": (_list_of(lambda form: _is_text(form) and bool(form.strip())), "a list of texts"),
+    "state_forms": (list_of(lambda form: _is_text(form) and bool(form.strip())), "a list of texts"),
     "decay_style": (_is_text, "a name"),
     "lr": (lambda value: value is None or _is_size(value), "a number"),  # some optimizers have none
     "initial_lr": (lambda value: value is None or _is_size(value), "a number"),
     "decay_lr": (_is_size, "a number"),
     "skipped_steps": (_is_count, "a count"),
     "skips_in_a_row": (_is_count, "a count"),
-    "norm_window": (_list_of(_is_size), "a list of norms"),
+    "norm_window": (list_of(_is_size), "a list of norms"),
     UNSCHEDULED: (lambda value: isinstance(value, Mapping) and all(map(_is_number, value.values())), "named numbers"),
 }
 
@@ -94,7 +92,7 @@ _BOOKKEEPING: dict[str, tuple[Callable[[Any], bool], str]] = {
 def saved_groups_of(checkpoint: Mapping[str, Any]) -> list[Group]:
     """Checked copies, without what was not saved."""
     groups = checkpoint.get("param_groups")
-    is_whole = _list_of(lambda group: isinstance(group, Mapping) and "params" in group)(groups)
+    is_whole = list_of(lambda group: isinstance(group, Mapping) and "params" in group)(groups)
     if groups is None or not is_whole or not isinstance(checkpoint.get("state"), Mapping):
         raise ValueError(
             "an optimizer's state_dict has `state` and `param_groups`, each of which has `params`, but this has "

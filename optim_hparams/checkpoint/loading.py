@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._errors import brief, choose, under
+from .._errors import brief
 from .._signals import uninterrupted
 from ..params.naming import describe_param, listing
 from ..params.state import STORAGE_KEYS
@@ -50,9 +50,6 @@ def load_into(
 
     `load_extra_state` is given the first saved group, and the averages of the buffers.
     """
-    if request.hparams is not None:
-        with under("hparams"):
-            request.hparams = choose("source of hyperparameters", request.hparams, ("checkpoint", "config"))
     saved_groups = saved_groups_of(checkpoint)
     match = match_params(groups, saved_groups, request.rename)
     checkpoint, buffer_averages = take_buffer_averages(checkpoint, saved_groups, request)

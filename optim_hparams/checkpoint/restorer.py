@@ -10,12 +10,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._errors import choose, under
 from ..params.coded_state import for_users
 from .format import Group
 
 
 class StateMismatch(ValueError):
     """The saved state is sound, but not for this parameter or this optimizer."""
+
+
+def read_resume_policy(keyword: str, value: str | None) -> str | None:
+    """Whose hyperparameters win in a load. `keyword` is the argument that the user has given it as."""
+    with under(keyword):
+        return None if value is None else choose("source of hyperparameters", value, ("checkpoint", "config"))
 
 
 @dataclass

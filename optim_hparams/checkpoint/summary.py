@@ -47,8 +47,10 @@ def _read(path: Path) -> Any:
 def _dicts_in(value: Any) -> Iterator[Mapping[Any, Any]]:
     if isinstance(value, Mapping):
         yield value
-    for inner in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
-        yield from _dicts_in(inner)
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for inner in value:
+            yield from _dicts_in(inner)
 
 
 def _groups_in(saved: Mapping[Any, Any]) -> list[Mapping[str, Any]]:
@@ -67,13 +69,9 @@ def _described(group: Mapping[str, Any]) -> dict[str, Any]:
             return {str(key): as_data(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return list(map(as_data, value))
-        return (
-            value.tolist()
-            if isinstance(value, Tensor)
-            else value
-            if isinstance(value, int | float | None)
-            else str(value)
-        )
+        if isinstance(value, Tensor):
+            return value.tolist()
+        return value if isinstance(value, int | float | None) else str(value)
 
     first = {key: group[key] for key in ("name", "rule") if key in group}
     left_out = ("params", "param_names", "norm_window", "state_forms")

@@ -33,8 +33,9 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError("a checkpoint takes no overrides")
         return _print(summary_of(path / "optimizer.pt" if (path / "optimizer.pt").is_file() else path), args.json)
     _print(Recipe.from_args(args, ignore=args.ignore).to_dict(), args.json)
-    for name, value in () if args.json else results.items():
-        print(printable(f"# {name}: {value}"))  # as comments, so that the output is still a recipe
+    if not args.json:
+        for name, value in results.items():
+            print(printable(f"# {name}: {value}"))  # as comments, so that the output is still a recipe
 
 
 def _print(data: dict[str, Any], as_json: bool) -> None:

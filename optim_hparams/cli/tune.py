@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .._errors import ConfigError, printable, under
 from ..recipe import Recipe
+from ..trainer.folder import BEST
 from ..trainer.loop import Trainer
 from ..trainer.processes import World, device_named
 from ..trainer.settings import Settings
@@ -45,7 +46,7 @@ class TrainerObjective:
 
 def run(args: argparse.Namespace) -> int:
     require_optuna()
-    from ..tuning.folder import BEST, PICTURE, TABLE
+    from ..tuning.folder import PICTURE, TABLE
     from ..tuning.running import run_search
 
     changes = {name: value for name in ("optimizers", "trials", "seeds") if (value := getattr(args, name))}

@@ -117,9 +117,9 @@ def _bare(net: nn.Module) -> nn.Module:
     """super-gradients' own wrapper is known by its shape: nothing but a child called `module`."""
     model = unwrap(net)
     is_wrapper = list(child_table(model)) == ["module"] and not parameter_table(model)
-    return (
-        _bare(model.get_submodule("module")) if is_wrapper and not hasattr(model, "initialize_param_groups") else model
-    )
+    if is_wrapper and not hasattr(model, "initialize_param_groups"):
+        return _bare(model.get_submodule("module"))
+    return model
 
 
 def _extra_keys(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -123,11 +123,8 @@ def trace(variant: Variant) -> Trace:
     state = _States(layouts, {name: c[kept_name(name)] for name in variant.rule.kept})
     is_half, param = variant.param_dtype in HALF_DTYPES, Operand(PARAM, variant.param_dtype)
     compensates = is_half and variant.rounding == "kahan"
-    for name, is_taken in {
-        "step": True,
-        rounding.COMPENSATION: compensates,
-        averaging.AVERAGE: c[averaging.SWITCH],
-    }.items():
+    reserved = {"step": True, rounding.COMPENSATION: compensates, averaging.AVERAGE: c[averaging.SWITCH]}
+    for name, is_taken in reserved.items():
         if is_taken and name in variant.rule.states:
             raise ValueError(
                 f"the optimizer keeps a state called {name!r} itself: rename that of rule {variant.rule.name!r}"
@@ -150,9 +147,8 @@ def trace(variant: Variant) -> Trace:
         setattr(state, rounding.COMPENSATION, rounding.remainder(exact, new))
     kept = exact if compensates else new
     if c[averaging.SWITCH]:
-        setattr(
-            state, averaging.AVERAGE, averaging.updated(getattr(state, averaging.AVERAGE), kept, c[averaging.SHARE])
-        )
+        average = averaging.updated(getattr(state, averaging.AVERAGE), kept, c[averaging.SHARE])
+        setattr(state, averaging.AVERAGE, average)
 
     used = {name: layout for name, layout in layouts.items() if name in state._values}
     stores: dict[Operand, Value] = {}

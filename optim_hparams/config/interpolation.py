@@ -9,22 +9,20 @@ from typing import Any
 
 from .._decode import decode
 from .._errors import ConfigError, Key, brief, fold
+from .._nested import map_leaves
 from .arithmetic import ExpressionError, compute, is_arithmetic
 from .node import MAX_DEPTH, TOO_DEEP, Node
 
 Path = tuple[Key, ...]
 
 _REFERENCE = re.compile(r"(?<!\\)(\\*)\$\{(?:([^{}]*)\})?")
+_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
 _MOST_COPIED = 100_000  # values and characters, so that references cannot blow a small file up
 
 
 def escape(data: Any) -> Any:
     """`data` with its text protected from being read as a reference, in OmegaConf's way."""
-    if isinstance(data, dict):
-        return {key: escape(value) for key, value in data.items()}
-    if isinstance(data, list):
-        return list(map(escape, data))
-    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", data) if isinstance(data, str) else data
+    return map_leaves(lambda leaf: _OPENING.sub(r"\1\1\\${", leaf) if isinstance(leaf, str) else leaf, data)
 
 
 class _UnresolvedError(Exception):

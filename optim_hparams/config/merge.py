@@ -38,9 +38,8 @@ def spelt_out(node: Node, path: Path) -> Node:
         return node
     if path in _SHORTHANDS:
         return node.holding({_SHORTHANDS[path]: node})
-    return (
-        node.holding({node.value: {}}) if is_choice(path) and isinstance(node.value, str) and not node.problem else node
-    )
+    is_a_name = is_choice(path) and isinstance(node.value, str) and not node.problem
+    return node.holding({node.value: {}}) if is_a_name else node
 
 
 def _chosen(node: Node) -> str | None:
@@ -82,8 +81,8 @@ def merge(base: Node, over: Node, catalog: Catalog, path: Path = ()) -> Node:
     spelling = str if holds_rules(path) else fold
     merged, unmatched = dict(base.value), {spelling(key): key for key in base.value}
     for key, node in over.value.items():
-        known = unmatched.pop(spelling(key), None)
-        merged[key if known is None else known] = (
-            node if known is None else merge(merged[known], node, catalog, (*path, fold(key)))
-        )
+        if (known := unmatched.pop(spelling(key), None)) is None:
+            merged[key] = node
+        else:
+            merged[known] = merge(merged[known], node, catalog, (*path, fold(key)))
     return replace(over, value=merged, problem=over.problem or base.problem)

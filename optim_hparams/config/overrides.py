@@ -148,16 +148,11 @@ class _Setter:
         fields = set(map(fold, self._catalog.fields(kind, after)))
         kept = {key: value for key, value in old.children.items() if fold(key) in fields}
         notes = []
-        if dropped := [
-            key for key, node in old.children.items() if key not in kept and fold(node.value) != fold(after)
-        ]:
+        dropped = [key for key, node in old.children.items() if key not in kept and fold(node.value) != fold(after)]
+        if dropped:
             notes.append(f"{after} has no {', '.join(dropped)}, so the file's value is dropped")
-        if (
-            kind == "optimizer"
-            and before is not None
-            and "lr" in map(fold, kept)
-            and "lr" in self._catalog.fields(kind, before)
-        ):
+        had_lr = kind == "optimizer" and before is not None and "lr" in self._catalog.fields(kind, before)
+        if had_lr and "lr" in map(fold, kept):
             # An optimizer that finds its own step size has a default lr of 1.
             finders = [key for key in (before, after) if self._catalog.fields(kind, key)["lr"].default == 1]
             if len(finders) == 1:

@@ -86,10 +86,8 @@ def _matrices(entry: Entry, rules: list[RuleSpec], main: OptimizerSpec) -> str:
 
 
 def _check_shape(entry: Entry, group: GroupPlan) -> None:
-    optimizer = group.optimizer
-    if not group.frozen and (
-        problem := optimizer.shape_problem({**optimizer.settings, **group.settings}, entry.param.shape)
-    ):
+    optimizer, settings = group.optimizer, {**group.optimizer.settings, **group.settings}
+    if not group.frozen and (problem := optimizer.shape_problem(settings, entry.param.shape)):
         raise ConfigError(f"{optimizer.name} cannot take {entry.name!r}: {problem}")
 
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._errors import printable
+from .._tables import as_text
 
 _INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
 _BLOCK = re.compile(r"(?<=layer_decay: block )\d+")
-_UNLIMITED_WIDTH = 10_000
+_NUMERIC = ("tensors", "elements", "lr", "decay")
 
 
 class Line(NamedTuple):
@@ -36,17 +35,8 @@ def in_units(size: int | None) -> str:
 
 
 def render(params: Sequence[Line], group_count: int) -> str:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     optimizers = list(dict.fromkeys(planned.optimizer for planned in params))
-    table = Table(box=None, pad_edge=False)
-    table.add_column("parameters")
-    for heading in ("tensors", "elements", "lr", "decay"):
-        table.add_column(heading, justify="right")
-    for heading in ("dtype", "rounding", "state", "why"):
-        table.add_column(heading)
+    rows = []
     for row in _fold(params):
         first = row[0]
         cells = [
@@ -58,10 +48,8 @@ def render(params: Sequence[Line], group_count: int) -> str:
             *first.precision,
             (f"{first.optimizer}: " if len(optimizers) > 1 else "") + _merged(_BLOCK, [p.why for p in row], "{}"),
         ]
-        table.add_row(*(Text(printable(cell)) for cell in cells))
+        rows.append(cells)
 
-    stream = io.StringIO()
-    Console(file=stream, width=_UNLIMITED_WIDTH, color_system=None, force_jupyter=False).print(table)
     trained = [planned for planned in params if not planned.frozen]
     summary = (
         f"{' + '.join(optimizers)}: {sum(planned.elements for planned in trained):,} elements in "
@@ -69,7 +57,8 @@ def render(params: Sequence[Line], group_count: int) -> str:
     )
     if len(trained) < len(params):
         summary += f"; {_count(len(params) - len(trained), 'tensor')} frozen"
-    return "\n".join([*(line.rstrip() for line in stream.getvalue().splitlines()), summary])
+    table = as_text(["parameters", *_NUMERIC, "dtype", "rounding", "state", "why"], rows, _NUMERIC)
+    return f"{table}\n{summary}"
 
 
 def _count(number: int, noun: str) -> str:

@@ -13,9 +13,8 @@ from .layers import HEAD, end_layers, real_block_lists
 
 KINDS = ("bias", "norm", "embedding", "head", "hidden_matrix")
 
-_ACTS_ELEMENTWISE = re.compile(
-    r"(^|_)(log|logits|bias(es)?|table|bank|scale|gamma|time)(_|\d*$)"
-)  # such as Mamba's A_log
+# Such as Mamba's A_log.
+_ACTS_ELEMENTWISE = re.compile(r"(^|_)(log|logits|bias(es)?|table|bank|scale|gamma|time)(_|\d*$)")
 _ROTATION = re.compile(r"(^|\.)b?oft_R\.")  # PEFT's OFT packs the numbers of each block into a row
 _ANOTHER_HEAD = re.compile(
     r"(^|\.)((?!multi_?head|att)(\w+_)?(heads?|classifier|predictor)|cls|(text|visual)_projection)(\.|$)"

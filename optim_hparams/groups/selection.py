@@ -21,11 +21,8 @@ def _nothing_matches(key: str, pattern: object, candidates: Iterable[str]) -> Co
     wanted = re.sub(r"[*?^$\\]", "", str(pattern))[:200]
     candidates = list(dict.fromkeys(candidates))
     near = [name for name in candidates if wanted in name][:3] or difflib.get_close_matches(wanted, candidates, 3, 0)
-    hint = (
-        " (a glob must match the whole name)"
-        if key in ("match", "exclude", "split") and "*" not in str(pattern)
-        else ""
-    )
+    is_plain_glob = key in ("match", "exclude", "split") and "*" not in str(pattern)
+    hint = " (a glob must match the whole name)" if is_plain_glob else ""
     return ConfigError(f"{brief(pattern)} matches no parameter{hint}. Nearest: {', '.join(near)}", [key] if key else [])
 
 

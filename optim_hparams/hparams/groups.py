@@ -134,7 +134,9 @@ class Grouping:
         return spec
 
     def _optimizer_in_rule(self, name: str, rule: Any) -> OptimizerSpec | None:
-        for key, value in rule.items() if isinstance(rule, Mapping) else ():
+        if not isinstance(rule, Mapping):
+            return None  # `_read_rule` refuses it
+        for key, value in rule.items():
             if fold(key) == "optimizer" and value is not None:
                 with under("rules", name, key):
                     return self._add(optimizer_registry._read(value))

@@ -50,11 +50,8 @@ def _given_dtype(dtype: torch.dtype, held: Storage) -> torch.dtype:
 
 
 def _name_of(dtype: torch.dtype) -> str:
-    return (
-        "8bit"
-        if dtype == torch.uint8
-        else str(dtype).removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
-    )
+    name = str(dtype).removeprefix("torch.")
+    return name.replace("uint8", "8bit").replace("bfloat", "bf").replace("float", "fp")
 
 
 def state_bytes(

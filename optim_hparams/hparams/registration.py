@@ -99,9 +99,8 @@ def _as_hparams(key: str, cls: Any) -> type[OptimizerHparams]:
         "optimizer_cls": cls,
         "__doc__": f"Settings of `{cls.__module__}.{cls.__name__}`.",
         "__reduce__": lambda self: (_unpickle, (key, self._values())),  # the class has no module to be found in
-        "validate": lambda self: (
-            self.__post_init__()
-        ),  # yahp's own would refuse an int in a field that takes any number
+        # yahp's own would refuse an int in a field that takes any number.
+        "validate": lambda self: self.__post_init__(),
     }
     takes_options = any(
         argument.kind == argument.VAR_KEYWORD for argument in inspect.signature(cls).parameters.values()

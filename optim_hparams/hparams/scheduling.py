@@ -36,7 +36,7 @@ class Timetable(NamedTuple):
         others = [track for track in self.tracks if track[1:4] != ("lr", (), False)]
         with under(*path):
             check_targets(groups, labels, others)
-            for group, rules in zip(groups, labels) if others else ():
+            for group, rules in zip(groups, labels):
                 check = partial(_check_group, optimizer, group)
                 check_ranges(group, drivers_of(group, rules, others), others, self.clock.total_steps, check)
         sizes = {"tokens": self.clock.tokens_per_batch, "samples": self.clock.batch_size}

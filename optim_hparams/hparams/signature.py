@@ -43,10 +43,8 @@ def _parse_arguments(docstring: str) -> dict[str, str]:
 
 
 def help_for(optimizer_class: type, name: str) -> str:
-    # yahp hands help to argparse, which reads % as a format.
-    return (_help(optimizer_class).get(name) or (OPTIONS[name].help if name in OPTIONS else name)).replace(
-        "%", " percent"
-    )
+    text = _help(optimizer_class).get(name) or (OPTIONS[name].help if name in OPTIONS else name)
+    return text.replace("%", " percent")  # yahp hands help to argparse, which reads % as a format
 
 
 def auto(optimizer_class: type, name: str) -> Any:

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from .._errors import ConfigError, under
+from .._nested import map_leaves
 from ..hparams import KernelHparams
 from ..hparams.base import from_data
 from ..hparams.clip import read_clip
@@ -57,7 +58,8 @@ class Plugin(BasePlugin):
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
         """The class is changed here, and not chosen in `get_trainer_cls`, so that Axolotl's own choice stands."""
-        sections = {name: _plain(cfg.get(name)) for name in Sections.model_fields if cfg.get(name) is not None}
+        given = {name: cfg.get(name) for name in Sections.model_fields if cfg.get(name) is not None}
+        sections = map_leaves(lambda leaf: leaf, given)  # as plain dicts, since Axolotl's give None for any key
         with under("kernel"):
             from_data(KernelHparams, sections.get("kernel"))
         with under("clip"):
@@ -71,8 +73,3 @@ class Plugin(BasePlugin):
         trainer.__class__ = type(type(trainer).__name__, (_WithSections, type(trainer)), {})
         trainer._sections = sections
         trainer._set_up()
-
-
-def _plain(data: Any) -> Any:
-    """Axolotl's dicts give None for any key."""
-    return {key: _plain(value) for key, value in data.items()} if isinstance(data, dict) else data

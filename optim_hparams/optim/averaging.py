@@ -119,6 +119,8 @@ def swapped_in(
 
 def reshard(model: nn.Module | None) -> None:
     """FSDP2's root stays gathered after a forward, and would not see a change of its shards."""
-    for module in model.modules() if model is not None else ():
+    if model is None:
+        return
+    for module in model.modules():
         if callable(method := getattr(module, "reshard", None)):
             method()

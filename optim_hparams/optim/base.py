@@ -19,7 +19,7 @@ from .._errors import ConfigError, under
 from .._numbers import number, whole_number
 from .._torch import disable_dynamo, holds_hooks, hooks_of, is_step_watched
 from ..checkpoint.loading import load_into
-from ..checkpoint.restorer import LoadRequest, Restorer
+from ..checkpoint.restorer import LoadRequest, Restorer, read_resume_policy
 from ..compiler.averaging import AVERAGE, OF_BUFFER
 from ..migrate import pickles
 from ..params.coded_state import for_users
@@ -314,9 +314,8 @@ class ClippingOptimizer(Optimizer):
 
     def _check_sees_whole_model(self, clip: Clip | None) -> None:
         kind = clip.type if clip is not None and clip.threshold else None
-        decides_for_all = self._nonfinite_with(clip) != "propagate" or (
-            clip is not None and clip.spike_sigma is not None
-        )
+        skips_spikes = clip is not None and clip.spike_sigma is not None
+        decides_for_all = self._nonfinite_with(clip) != "propagate" or skips_spikes
         with under("clip" if kind else "nonfinite"):
             if self._in_zero_shard and (kind == "norm" or decides_for_all):
                 raise ConfigError(
@@ -324,9 +323,8 @@ class ClippingOptimizer(Optimizer):
                     "the global norm nor skip together with the others. Call torch.nn.utils.clip_grad_norm_ before "
                     "the step, or use per_param, value or adaptive clipping with nonfinite='propagate'"
                 )
-            if (kind not in (None, "value") or decides_for_all) and (
-                how := self._flat_shards.flattening(self.param_groups)
-            ):
+            needs_norms = kind not in (None, "value") or decides_for_all
+            if needs_norms and (how := self._flat_shards.flattening(self.param_groups)):
                 raise ConfigError(_NORMS_WOULD_BE_LOCAL.format(how))
 
     @disable_dynamo
@@ -365,15 +363,8 @@ class ClippingOptimizer(Optimizer):
             state_dict = pre_hook(self, state_dict) or state_dict
         with self._stepper.between_steps(self.param_groups, "load_state_dict()"), torch.no_grad():
             clip = self.clip.threshold if self.clip is not None and self.clip.type == "norm" else None
-            request = LoadRequest(
-                hparams or self._resume_policy,
-                strict,
-                rename,
-                clip,
-                self._hparams_keyword,
-                self._buffers.floats(),
-                self._rule_optimizers,
-            )
+            hparams, buffers = read_resume_policy("hparams", hparams or self._resume_policy), self._buffers.floats()
+            request = LoadRequest(hparams, strict, rename, clip, self._hparams_keyword, buffers, self._rule_optimizers)
             load_into(self._restorers(), self.param_groups, self.state, state_dict, request, self._load_extra_state)
             self._note_skip_state()
         for post_hook in hooks_of(self, "load_state_dict_post"):

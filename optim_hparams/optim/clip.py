@@ -125,12 +125,8 @@ class Clipping:
     def assign(self, clip: Clip | None, groups: Sequence[dict[str, Any]]) -> None:
         excluded = _selected_ids("exclude", clip.exclude, groups) if clip and clip.exclude else frozenset()
         split = _selected_ids("split", clip.split, groups) if clip and clip.split is not None else None
-        self.clip, self.excluded, self.split, self._params = (
-            clip,
-            excluded,
-            split,
-            _params_of(groups) if excluded or split else [],
-        )
+        self.clip, self.excluded, self.split = clip, excluded, split
+        self._params = _params_of(groups) if excluded or split else []
 
     def follow(self, groups: Sequence[dict[str, Any]]) -> None:
         """A parameter that replaces another in its group takes over its part."""

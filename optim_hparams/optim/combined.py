@@ -120,8 +120,8 @@ class Combined(ClippingOptimizer):
             if member.state is not self.state:  # its own load_state_dict makes a new one
                 self.state.update(member.state)
                 member.state = self.state
-            for group in () if isinstance(member, FusedOptimizer) else member.param_groups:
-                if "rule" not in group:
+            for group in member.param_groups:
+                if "rule" not in group and not isinstance(member, FusedOptimizer):
                     group.update({**member.defaults, **tags_for(_tag_of(member)), **group})
         return members
 

@@ -159,9 +159,8 @@ class FusedOptimizer(ClippingOptimizer):
         group.setdefault("rounding_seed", 0)
         for name, start in self.rule.kept.items():
             first = group[start] if isinstance(start, str) else start
-            group.setdefault(
-                name, self.param_groups[0].get(name, first) if name in self.rule.once and self.param_groups else first
-            )
+            is_shared = name in self.rule.once and self.param_groups
+            group.setdefault(name, self.param_groups[0].get(name, first) if is_shared else first)
         style = self.decay_style_of(group)
         group.update(tags_for(self.rule.name), decay_style=style)
         group.update(_checked_params(given["params"], group.get("param_names")))

@@ -175,9 +175,10 @@ def check_can_step_in_backward(members: Sequence[Member], policy: Policy, groups
             "wait for. Set nonfinite='propagate', or use step()",
             ["nonfinite"],
         )
-    has_other_ranks = is_distributed() and dist.get_world_size() > 1
-    for param in chain.from_iterable(binding.params for binding in bindings) if is_distributed() else ():
-        if has_other_ranks and not is_dtensor(param):
+    if not is_distributed():
+        return
+    for param in chain.from_iterable(binding.params for binding in bindings):
+        if dist.get_world_size() > 1 and not is_dtensor(param):
             raise ConfigError(
                 f"{describe_param(groups, param)} is not sharded, so inside backward it would step before DDP has "
                 "averaged its gradient over the ranks. Shard the model with FSDP2 (fully_shard), or use step()"

@@ -43,7 +43,9 @@ def widened(optimizer: Optimizer, params: Sequence[Tensor]) -> Iterator[list[Ten
 
 
 def _replace_params(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
-    for group in optimizer.param_groups if replacements else ():
+    if not replacements:
+        return
+    for group in optimizer.param_groups:
         group["params"][:] = [replacements.get(param, param) for param in group["params"]]
     for old, new in replacements.items():
         if old in optimizer.state:

@@ -14,9 +14,8 @@ from torch import Tensor
 from .._errors import choose
 from .value import Per, UnsupportedOperationError, Value, as_float, sqrt
 
-_serials = (
-    itertools.count()
-)  # orders a rule's sums over the optimizer, so that all its programs agree on which is which
+# Numbers a rule's sums over the optimizer, so that all its programs agree on which is which.
+_serials = itertools.count()
 
 
 class MatrixCall(NamedTuple):

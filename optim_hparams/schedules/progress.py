@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import brief
+from .._nested import list_of
 from ..migrate.state_dicts import FORMAT_VERSION, upgraded_scheduler
 
 _UNITS = ("samples", "tokens")
@@ -38,11 +39,9 @@ class Progress(NamedTuple):
                 f"a scheduler's state_dict has a step count under `last_epoch`, but this has {brief(step)}"
             )
         is_ours = "format_version" in state
-        sets_lr, progress = (
-            state.get("sets_lr", None if is_ours else False),
-            state.get("progress", None if is_ours else ()),
-        )
-        if not _list_of(lambda pair: isinstance(pair, list | tuple) and len(pair) == 2)(progress):
+        sets_lr = state.get("sets_lr", None if is_ours else False)
+        progress = state.get("progress", None if is_ours else ())
+        if not list_of(lambda pair: isinstance(pair, list | tuple) and len(pair) == 2)(progress):
             raise ValueError(f"the scheduler's `progress` is damaged: {brief(progress)}")
         details = dict(progress or ())
         if not isinstance(sets_lr, bool):
@@ -69,12 +68,8 @@ def _is_plateaus_progress(value: Any) -> bool:
     return _is_amount(factor) and isinstance(best, int | float) and not math.isnan(best) and all(map(_is_count, counts))
 
 
-def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list | tuple) and all(map(is_item, value))
-
-
 _DETAILS = {
     **dict.fromkeys(_UNITS, _is_amount),
-    "lr_groups": _list_of(_is_count),
-    "plateaus": _list_of(_is_plateaus_progress),
+    "lr_groups": list_of(_is_count),
+    "plateaus": list_of(_is_plateaus_progress),
 }

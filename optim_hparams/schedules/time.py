@@ -49,12 +49,8 @@ class Clock:
             value = getattr(self, name)
             if value is None:
                 continue
-            if (
-                isinstance(value, bool)
-                or not isinstance(value, numbers.Real)
-                or not float(value) >= 1
-                or float(value) % 1
-            ):
+            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+            if not (is_number and float(value) >= 1 and float(value) % 1 == 0):
                 raise ConfigError(f"{name} must be a whole number above 0, got {brief(value)}")
             object.__setattr__(self, name, int(float(value)))
 

@@ -90,14 +90,18 @@ def check_ranges(
     check: Callable[[Mapping[str, Any]], object],
 ) -> None:
     """Give `check` the group with each scheduled field at its lowest, at its highest, and at a fraction."""
+    if not drivers:
+        return
     last = max([total_steps or 0, *(corner for track in tracks for corner in track.corners if total_steps is None)])
     steps = {*range(0, int(last) + 1, int(last) // _MOST_CHECKED_STEPS + 1), last}
     steps |= {corner for track in tracks for corner in track.corners if corner <= last}
     for field, driver in drivers.items():
+        if field == "lr":
+            continue
         base = fields.base_of(group, field) or fields.value_of(group, field)
-        values = {driver.value(base, step): step for step in sorted(steps, reverse=True)} if field != "lr" else {}
+        values = {driver.value(base, step): step for step in sorted(steps, reverse=True)}
         fractions = [value for value in values if value % 1 != 0]
-        for value in (min(values), max(values), *fractions[-1:]) if values else ():
+        for value in (min(values), max(values), *fractions[-1:]):
             changed = {**group, field: base} if field in group else dict(group)  # a tensor would be filled in place
             fields.set_value(changed, field, value)
             try:

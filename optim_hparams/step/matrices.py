@@ -109,9 +109,10 @@ class MatrixJob(FusedJob):
     def _run_round(self, round_: _Round) -> None:
         params = [self.params[index] for index in round_.indices]
         tensors = {name: [column[index] for index in round_.indices] for name, column in self.tensors.items()}
-        for call in self.program.calls if self.backend_name == "torch" else ():
-            views = (self._view(stack, call) for stack in round_.stacks)  # lazy devices cannot write through `unbind`
-            tensors[call.stack.name] = [view[index] for view in views for index in range(len(view))]
+        if self.backend_name == "torch":
+            for call in self.program.calls:  # by index, since lazy devices cannot write through `unbind`
+                views = (self._view(stack, call) for stack in round_.stacks)
+                tensors[call.stack.name] = [view[index] for view in views for index in range(len(view))]
         proceeds = self.ledger.proceeds() if self._may_skip else True
         if proceeds is not True:  # a skipped pass writes nothing, and a function must not be given leftovers
             self._memory[: round_.size].zero_()

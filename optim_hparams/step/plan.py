@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import repeat
-from operator import is_not
+from operator import is_not, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,10 +110,7 @@ class LaunchPlan:
 
     def take(self, inputs: Inputs) -> bool:
         """Give each job its tensors and coefficients. The result is whether the plan still holds for all of them."""
-        for job in self.jobs if self._is_bound else ():
-            if not job.take(inputs):
-                return False
-        return self._is_bound
+        return self._is_bound and all(map(methodcaller("take", inputs), self.jobs))
 
     def release(self) -> None:
         for job in self.jobs:

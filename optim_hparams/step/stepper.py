@@ -78,9 +78,8 @@ class Stepper:
                     self._replicas.before_update(plan.ledger.tensor[0, GRAD_NORM])
                 # Kernels skip by themselves, and a count can be taken back. For anything more, the host must know now.
                 can_wait = pending.needs_waiting and policy.nonfinite != "raise" and not policy.records
-                runs = (can_wait and not any(job.has_new_state for job in plan.fused)) or pending.wait_for_decision(
-                    groups
-                )
+                decides_on_device = can_wait and not any(job.has_new_state for job in plan.fused)
+                runs = decides_on_device or pending.wait_for_decision(groups)
 
                 # 4. Update the parameters, and count the step.
                 with uninterrupted():

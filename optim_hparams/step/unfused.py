@@ -82,10 +82,8 @@ class UnfusedJob(Job):
             optimizer.step()
         if params:
             # Not every class counts its steps, so the seed itself moves on.
-            seed, positions = (
-                max(group.get("rounding_seed", 0) for group in optimizer.param_groups),
-                np.arange(len(params)),
-            )
+            seed = max(group.get("rounding_seed", 0) for group in optimizer.param_groups)
+            positions = np.arange(len(params))
             round_into(params, copies, seeds_for(np.full(len(params), seed, np.uint64), positions, positions))
             for group in optimizer.param_groups:
                 group["rounding_seed"] = seed + 1

@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +15,17 @@ import torch
 
 from .._errors import ConfigError
 from .._files import atomic_write, write_text
+from .._nested import map_leaves
 from ..config.reading import read
 from ..hparams.catalog import RegistryCatalog
 from ..recipe import Recipe
 from .settings import Settings
 
 RECIPE, CHECKPOINT, METRICS, PLOT = "recipe.yaml", "checkpoint.pt", "metrics.json", "training.png"
+BEST = "best.yaml"  # in the folder of a search
 
 
-def _numbered(base: Path) -> Any:
+def _numbered(base: Path) -> Iterator[Path]:
     return itertools.chain([base], (base.with_name(f"{base.name}-{number}") for number in itertools.count(2)))
 
 
@@ -46,13 +49,9 @@ def latest(base: Path) -> Path:
 
 def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
     def finite(value: Any) -> Any:  # JSON has no NaN
-        if isinstance(value, dict):
-            return {key: finite(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(finite, value))
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    write_text(folder / METRICS, json.dumps(finite(metrics), indent=1) + "\n")
+    write_text(folder / METRICS, json.dumps(map_leaves(finite, metrics), indent=1) + "\n")
 
 
 def save_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
@@ -88,7 +87,7 @@ class SavedRun(NamedTuple):
 
 def recipe_file_in(folder: Path) -> Path | None:
     """The recipe file of a run's folder, or the best one of a search's."""
-    return next(filter(Path.is_file, (folder / RECIPE, folder / "best.yaml")), None)
+    return next(filter(Path.is_file, (folder / RECIPE, folder / BEST)), None)
 
 
 def read_record(file: Path) -> tuple[Recipe, Settings]:

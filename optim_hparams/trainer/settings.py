@@ -10,6 +10,7 @@ from typing import Any
 
 from .._decode import decode
 from .._errors import ConfigError, Place, under
+from .._nested import map_leaves
 from ..config.dialects.view import View
 from .task import Task, load_task
 
@@ -36,7 +37,8 @@ class Settings:
             if least is not None and not least <= getattr(settings, name) < 2**31:
                 raise ConfigError(f"must be from {least} to 2**31 - 1", [name], settings._places[name])
         given = {key: node.plain("task_args", key) for key, node in file.settings("task_args").items()}
-        settings.task_args = _typed({**(given or settings.task_args), **dict(getattr(flags, "task_arg", None) or ())})
+        flagged = dict(getattr(flags, "task_arg", None) or ())
+        settings.task_args = map_leaves(_typed, {**(given or settings.task_args), **flagged})
         return settings
 
     def to_dict(self) -> dict[str, Any]:
@@ -69,10 +71,6 @@ class Settings:
 
 def _typed(value: Any) -> Any:
     """A task's arguments have no declared types, so text that spells a number or true or false becomes one."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_typed, value))
     with suppress(ConfigError):
         return decode(value, bool | int if str(value).isdigit() else bool | float)
     return value

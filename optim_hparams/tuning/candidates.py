@@ -40,9 +40,8 @@ class Candidate:
         self._load, self._choice, self._rivals = load, choice, rivals
         self.space: dict[str, Values] = {}
         self.lr_may_grow = False
-        self._shrink: float | None = None  # the recipe's own, if this optimizer is another
         self._fields: dict[str, str] = {}  # the settings that are its fields, each with its override
-        sections = self._sections({})
+        sections, _ = self._sections({})
         names = [next(iter(holder["optimizer"])) for holder in _holders(sections)]
         written = (next(iter(holder["optimizer"])) for holder in _holders(load({}).to_dict()))
         self.name = "+".join(dict.fromkeys(written)) if choice is None else name_of(choice)
@@ -90,25 +89,26 @@ class Candidate:
     def recipe(self, settings: Mapping[str, Any]) -> Recipe:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the file's own have been shown once
-            sections = self._sections(self.of_the_file(settings))
+            sections, carried_shrink = self._sections(self.of_the_file(settings))
             if LR in settings:
                 lr = Recipe.load(sections, {f"{self._prefix}.lr": settings[LR]}).to_dict()
                 _scale_lrs(sections, _fields_in(_holders(lr)[self._lead])["lr"], self._lead)
             fields = {override: settings[key] for key, override in self._fields.items() if key in settings}
             sections = Recipe.load(sections, fields).to_dict()
-            shrink = settings.get(SHRINK, None if "weightdecay" in map(fold, map(field_of, settings)) else self._shrink)
-            for holder in _holders(sections) if shrink is not None else ():
-                if "weight_decay" in (fields := _fields_in(holder)):
+            sets_decay = "weightdecay" in map(fold, map(field_of, settings))
+            shrink = settings.get(SHRINK, None if sets_decay else carried_shrink)
+            for holder in _holders(sections):
+                if shrink is not None and "weight_decay" in (fields := _fields_in(holder)):
                     fields["weight_decay"] = float(f"{shrink / _shrink_per_decay(holder):.3g}")
             return Recipe.load(sections)
 
-    def _sections(self, overrides: Mapping[str, Any]) -> Sections:
-        """The file's recipe, with this optimizer in place of its own."""
-        sections, self._shrink = self._load(overrides).to_dict(), None
+    def _sections(self, overrides: Mapping[str, Any]) -> tuple[Sections, float | None]:
+        """The file's recipe with this optimizer in place of its own, and the shrink to carry over from that one."""
+        sections = self._load(overrides).to_dict()
         if len(_holders(sections)) == 1:
             sections = Recipe.load(muon_on_hidden_matrices(sections)).to_dict()
         if self._choice is None:
-            return sections
+            return sections, None
         name, rules, before = name_of(self._choice), _rules(sections), dict(_fields_in(sections))
         given = {} if isinstance(self._choice, str) else dict(next(iter(self._choice.values())) or {})
         for rule_name, rule in list(rules.items()):
@@ -117,10 +117,11 @@ class Candidate:
         holder = next((holder for holder in _holders(sections) if name in holder["optimizer"]), None)
         if holder is not None:
             holder["optimizer"] = registry._write(registry._read({name: {**_fields_in(holder), **given}}))
-            return sections
+            return sections, None
 
+        shrink = None
         if "weightdecay" not in map(fold, given):  # it is to decay as fast as the recipe's own optimizer
-            self._shrink = before.get("weight_decay", 0) * _shrink_per_decay(sections)
+            shrink = before.get("weight_decay", 0) * _shrink_per_decay(sections)
         add_ons = {key: before[key] for key, off in defaults_of("add-on").items() if before.get(key, off) != off}
         fields = {"momentum": 0.9} if name in ("sgd", "decoupled_sgdw", "lars") else {}
         if (lr_field := registry[name].__dataclass_fields__.get("lr")) and default_of(lr_field) is MISSING:
@@ -129,7 +130,7 @@ class Candidate:
         if "lr" not in given and (lr := usual_lr(hparams)):
             hparams = registry._read({name: {**hparams._values(), "lr": float(f"{lr:.3g}")}})
         sections["optimizer"] = registry._write(hparams)
-        return Recipe.load(muon_on_hidden_matrices(sections)).to_dict()
+        return Recipe.load(muon_on_hidden_matrices(sections)).to_dict(), shrink
 
 
 def name_of(choice: Any) -> str:

@@ -12,11 +12,12 @@ from typing import Any
 from .._errors import ConfigError, printable
 from .._files import write_text
 from ..config import interpolation, yaml_io
+from ..trainer.folder import BEST
 from .picture import plot_search
 from .result import SearchResult, Standing, as_number
 from .search import Search
 
-DESCRIPTION, BEST, TABLE, PICTURE = "search.json", "best.yaml", "runs.csv", "search.png"
+DESCRIPTION, TABLE, PICTURE = "search.json", "runs.csv", "search.png"
 
 
 def check(folder: Path, description: dict[str, Any]) -> None:

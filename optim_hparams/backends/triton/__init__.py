@@ -54,11 +54,8 @@ class TritonBackend(KernelBackend):
 class _TallyLaunch(Launch):
     def __init__(self, tally: Tally, ledger_rows: np.ndarray, ledger: DeviceLedger) -> None:
         self._kernel = kernels.define_kernel(tallies.source(tally))
-        self._ledger, self._ledger_rows, self._tensors = (
-            ledger,
-            ledger.attach(ledger_rows.astype(np.int64)),
-            len(ledger_rows),
-        )
+        self._ledger, self._tensors = ledger, len(ledger_rows)
+        self._ledger_rows = ledger.attach(ledger_rows.astype(np.int64))
 
     def run(self, tensors: Tensors) -> None:
         ledger, grid = self._ledger, (-(-self._tensors // tallies.ROWS_AT_ONCE),)

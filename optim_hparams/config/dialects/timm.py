@@ -101,10 +101,8 @@ def _schedule(view: View, peak: float) -> tuple[Any, int]:
     kind, epochs = named_at.read(str, "sched").lower(), view.get_or(300, "epochs").read(int, *view.path, "epochs")
     warmup = view.get_or(5, "warmup_epochs").read(int, *view.path, "warmup_epochs")
     rate = number(float, "decay_rate", default=0.1)
-    is_prefix, each_update = (
-        number(bool, "warmup_prefix", default=False),
-        number(bool, "sched_on_updates", default=False),
-    )
+    is_prefix = number(bool, "warmup_prefix", default=False)
+    each_update = number(bool, "sched_on_updates", default=False)
     delay = warmup if is_prefix else 0
     length, floor = epochs + delay, number(float, "min_lr", default=0.0) / peak
     shared = {"t_warmup": f"{warmup}ep", "alpha_warmup": number(float, "warmup_lr", default=1e-5) / peak}

@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ..._errors import ConfigError, choose, under
+from ..._errors import ConfigError
+from ...checkpoint.restorer import read_resume_policy
 from ...groups.inventory import take_inventory
 from ...hparams.optimizers import BUILT_IN
 from ...optim import FusedOptimizer, adopt
@@ -31,8 +32,7 @@ def taken_over(optimizer: Optimizer, model: nn.Module, resume: str | None) -> Op
     ours: Any = unwrapped(adopted)
     ours._hparams_keyword = "resume"
     if resume is not None:
-        with under("resume"):
-            ours._resume_policy = choose("source of hyperparameters", resume, ("checkpoint", "config"))
+        ours._resume_policy = read_resume_policy("resume", resume)
     _give_names(ours, model)
     ours._attach_model(model)
     return adopted

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import glob
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...groups.inventory import Modules
 from ...groups.plan import GroupPlan
 from ...recipe import Recipe
+from ...rules.rule import Groups
 from ...schedules.fields import unscheduled
-
-Groups = Sequence[dict[str, Any]]
 
 
 class _Difference(NamedTuple):
