@@ -38,15 +38,20 @@ def saved_file(page, name):
     return names
 
 
+def tables(text):
+    """Each table's rows, as lists of cells without their backticks."""
+    bodies = (found.splitlines()[2:] for found in re.findall(r"^(?:\|.*\n)+", text, re.MULTILINE))
+    return [[[cell.strip().replace("`", "") for cell in line[1:-1].split("|")] for line in body] for body in bodies]
+
+
 def table(page, heading=""):
-    """The rows of a section's first table, as lists of cells without their backticks."""
-    lines = re.search(r"^(\|.*\n)+", sections(page)[heading], re.MULTILINE)[0].splitlines()[2:]
-    return [[cell.strip().replace("`", "") for cell in line.strip("|").split("|")] for line in lines]
+    """The rows of all of a section's tables."""
+    return [row for rows in tables(sections(page)[heading]) for row in rows]
 
 
 def items(page, heading=""):
     """What each item of a section's lists begins with in backticks, up to its colon."""
-    return [own.replace("`", "") for own in re.findall(r"^- (`.*?`):", sections(page)[heading], re.MULTILINE)]
+    return [item.replace("`", "") for item in re.findall(r"^- (`.*?`):", sections(page)[heading], re.MULTILINE)]
 
 
 def run_here(words, redirected):
@@ -64,7 +69,7 @@ class Reader:
     """Runs blocks in the working directory.
 
     A block whose first line is a comment with a file's name is saved as that file. A `text` block must be in the
-    output of the block before it.
+    output of the block before it. In a `sample` block the figures vary, so only its first line must be.
     """
 
     def __init__(self):
@@ -101,6 +106,9 @@ class Reader:
     def _text(self, code):
         for line in code.splitlines():
             assert line in self._output, self._output
+
+    def _sample(self, code):
+        assert " ".join(code.splitlines()[0].split()) in " ".join(self._output.split()), self._output
 
     def _diagram(self, code):
         for path in re.findall(r"\w+/\w+\.py", code):

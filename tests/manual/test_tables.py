@@ -55,7 +55,7 @@ def test_add_ons():
 
 
 def test_muons_own_fields():
-    listed = set(re.findall(r"\w+", " ".join(items("optimizers", "Muon"))))
+    listed = {name for row in table("optimizers", "Muon") for name in row[0].split(", ")}
     assert listed == set(names(registry["muon"])) - set(names(registry["sgd"]))
 
 
@@ -96,18 +96,18 @@ def test_schedules():
         ("groups", "", names(ParamGroupsHparams)),
         ("groups", "What does not decay", [*NO_DECAY_KINDS, "all", *OTHER_TOOLS_KINDS]),
         ("groups", "Rules", [*names(RuleHparams), "optimizer"]),
-        ("clipping", "", CLIP_TYPES),
+        ("clipping", "Types of clipping", CLIP_TYPES),
         ("clipping", "In a recipe", names(ClipHparams)),
         ("clipping", "Non-finite gradients", CHOICES["nonfinite"]),
         ("precision", "Rounding of 16-bit weights", CHOICES["rounding"]),
         ("precision", "State", CHOICES["state_dtype"]),
         ("optimizers", "Back ends", set(CHOICES["backend"]) - {"auto"}),
-        ("moving", "", DIALECTS),
+        ("moving", "Dialects", DIALECTS),
+        ("optimizers", "Options", defaults_of("optimizer", "storage")),
     ],
 )
-def test_a_table_or_a_list_has_every_choice(page, heading, expected):
-    named = [row[0] for row in table(page, heading)] if "|---|" in sections(page)[heading] else items(page, heading)
-    assert {name.split()[0] for own in named for name in own.split(", ")} == set(expected)
+def test_a_table_has_every_choice(page, heading, expected):
+    assert {name.split()[0] for row in table(page, heading) for name in row[0].split(", ")} == set(expected)
 
 
 def test_other_projects_signatures():
