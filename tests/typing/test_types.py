@@ -13,7 +13,7 @@ check_untyped_defs = True
 allow_redefinition = True
 local_partial_types = True
 warn_unused_ignores = True
-[mypy-accelerate.*,bitsandbytes.*,datasets.*,lightning.*,peft.*,transformers.*,trl.*,torchtitan.*,llamafactory.*,llvmlite.*,triton.*,sympy.*]
+[mypy-accelerate.*,bitsandbytes.*,datasets.*,lightning.*,peft.*,transformers.*,trl.*,torchtitan.*,llamafactory.*,llvmlite.*,triton.*,sklearn.*,sympy.*]
 follow_imports = skip
 ignore_missing_imports = True
 """
