@@ -85,7 +85,7 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> str:
     guess = nearest(name, choices)
     hint = f"; did you mean {guess!r}?" if guess else "."
     if len(choices) <= _MOST_CHOICES:
-        return f"unknown {what} {brief(name)}{hint} Choices: {', '.join(choices)}"
+        return f"unknown {what} {brief(name)}{hint} Choices: {', '.join(choices) or 'there are none'}"
     by_folded = {fold(choice): choice for choice in choices}
     near = [by_folded[match] for match in difflib.get_close_matches(fold(name)[:200], by_folded, n=5, cutoff=0)]
     return f"unknown {what} {brief(name)}{hint} The nearest of the {len(choices)} choices: {', '.join(near)}"

@@ -229,6 +229,7 @@ class Recipe:
             combined, it is that library's own object, with `recording` and nothing else of ours.
         """
         clock = Clock(total_steps, steps_per_epoch, batch_size, tokens_per_batch)
+        self._warn_if_length_is_replaced(clock, "the given")
         return self._build(model, clock, resume, always_ours=resume is not None, across=across)
 
     def _build(
@@ -264,15 +265,19 @@ class Recipe:
         self, model: Modules, sizes: Mapping[str, Any], resume: str | None
     ) -> tuple[ClippingOptimizer, Scheduler]:
         """`build`, for a trainer that knows the run's length and logs the gradient norm."""
-        if sizes["total_steps"] is not None and self.max_duration is not None:
-            with suppress(ConfigError):  # it may need a size that the trainer does not know
-                configured = self._clock(Clock(**{**sizes, "total_steps": None})).total_steps
-                if configured != sizes["total_steps"]:
-                    message = f"the trainer's {sizes['total_steps']} steps replace the recipe's max_duration"
-                    warnings.warn(f"{message} of {self.max_duration}, which is {configured} steps", stacklevel=3)
+        self._warn_if_length_is_replaced(Clock(**sizes), "the trainer's")
         optimizer, scheduler = self._build(model, Clock(**sizes), resume, always_ours=True)
         optimizer._reports_norm, optimizer._hparams_keyword = True, "resume"
         return optimizer, scheduler
+
+    def _warn_if_length_is_replaced(self, clock: Clock, whose: str) -> None:
+        if clock.total_steps is None or self.max_duration is None:
+            return
+        with suppress(ConfigError):  # it may need a size that the caller does not know
+            configured = self._clock(dataclasses.replace(clock, total_steps=None)).total_steps
+            if configured != clock.total_steps:
+                message = f"{whose} {clock.total_steps} steps replace the recipe's max_duration"
+                warnings.warn(f"{message} of {self.max_duration}, which is {configured} steps", stacklevel=3)
 
     def _plan(self, model: Modules, given_groups: Groups = ()) -> tuple[Plan, Grouping]:
         with under("param_groups"):

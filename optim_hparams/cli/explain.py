@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -19,7 +21,7 @@ from ..trainer.task import Task, call_named, require_extra
 from .common import add_recipe_arguments, positive, read_recipe
 from .plots import plot_schedules
 
-_SIZES = [field.name for field in dataclasses.fields(Clock)]
+_FLAG_OF_SIZE = {field.name: f"--{field.name.replace('_', '-')}" for field in dataclasses.fields(Clock)}
 _MODEL_HELP = "hf:NAME or the folder of a transformers model, or package.module:function (default: the task's)"
 _KEYS_OF_A_MODEL = ("model_name_or_path", "base_model")  # in TRL's and LLaMA-Factory's files, and in Axolotl's
 
@@ -30,10 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot", metavar="OUT.png", help="draw every scheduled field and the clip threshold over the run"
     )
-    for name in _SIZES:
-        parser.add_argument(
-            f"--{name.replace('_', '-')}", type=positive, metavar="N", help="converts times, for --plot"
-        )
+    for flag in _FLAG_OF_SIZE.values():
+        parser.add_argument(flag, type=positive, metavar="N", help="converts times, for --plot")
 
 
 def _make_model(args: argparse.Namespace, settings: Settings, file: View) -> tuple[Any, str]:
@@ -55,6 +55,17 @@ def _make_model(args: argparse.Namespace, settings: Settings, file: View) -> tup
         return model, f"{args.model}, a {type(model).__name__} without its weights"
 
 
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    """An error asks for an argument of `build`, which here is a flag."""
+    try:
+        yield
+    except ConfigError as error:
+        for name, flag in _FLAG_OF_SIZE.items():
+            error.problem = error.problem.replace(name, flag)
+        raise
+
+
 def run(args: argparse.Namespace) -> None:
     reading = read_recipe(args)
     recipe, settings = Recipe._from_reading(reading), Settings.read(reading.whole, args)
@@ -73,10 +84,10 @@ def run(args: argparse.Namespace) -> None:
         return
 
     require_extra("matplotlib")
-    sizes = {name: getattr(args, name) for name in _SIZES if getattr(args, name) is not None}
+    sizes = {name: getattr(args, name) for name in _FLAG_OF_SIZE if getattr(args, name) is not None}
     if isinstance(made, Task):  # as `train` would run it
         sizes, recipe.max_duration = settings.sizes(made) | sizes, recipe.max_duration or DEFAULT_DURATION
-    with locating_errors(recipe._written):
+    with locating_errors(recipe._written), _naming_flags():
         clock = recipe._clock(Clock(**sizes))
         if clock.total_steps is None:
             raise ConfigError("--plot needs the run's length: pass --total-steps, or set max_duration")

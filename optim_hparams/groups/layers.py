@@ -52,12 +52,13 @@ def real_block_lists(modules: dict[str, nn.Module]) -> list[str]:
 
 
 def _named_containers(modules: dict[str, nn.Module], name: str) -> list[str]:
-    paths = [path for path in modules if path.count(".") == name.count(".") and fnmatchcase(path, name)]
+    at_that_depth = (path for path in modules if path and path.count(".") == name.count("."))
+    paths = [path for path in at_that_depth if fnmatchcase(path, name)] if name else [""]
     if not paths:
         paths = [path for path in modules if path.endswith(f".{name}")]
         if len(paths) > 1:
             raise ConfigError(f"{name!r} is ambiguous: it may mean {', '.join(paths[:8])}. Give the full path")
-    if not paths or not any(_has_params(modules[path]) for path in paths):
+    if not (paths := [path for path in paths if _has_params(modules[path])]):
         raise ConfigError(unknown("block list", name, _block_lists(modules) or _blocks_in(modules[""])))
     return paths
 
@@ -81,8 +82,10 @@ def find_blocks(modules: dict[str, nn.Module], layers: Sequence[str]) -> list[st
     if not layers:
         containers = _block_lists(modules)
         if len(containers) != 1:
-            found = f"is ambiguous: it may be {', '.join(containers)}" if containers else "cannot be found"
-            raise ConfigError(f"the model's list of blocks {found}. Name one or several in `layers`")
+            found = "is ambiguous: it may be" if containers else "cannot be found among its parts"
+            choices = ", ".join(containers or _blocks_in(modules[""]))
+            advice = "" if containers else ', or write "*" for all of them'
+            raise ConfigError(f"the model's list of blocks {found} {choices}. Name one or several in `layers`{advice}")
         containers = _lists_within_stages(modules, containers[0]) or containers
     blocks = []
     for path in dict.fromkeys(containers):

@@ -52,12 +52,13 @@ def make_plan(model: Modules, spec: GroupsSpec, optimizer: OptimizerSpec) -> Pla
         exemption = exemptions.reason(entry)
         multipliers = tuple(key for key, entries in multiplied.items() if entry in entries)
         numbers = tuple(rules_of.get(entry, ()))
-        matrices = _matrices(entry, [spec.rules[number] for number in numbers], optimizer)
+        rules = [spec.rules[number] for number in numbers]
+        matrices = _matrices(entry, rules, optimizer)
         given = given_group_of.get(id(entry.param), -1)
         causes = _Causes(numbers, depth_of.get(entry, 0), multipliers, exemption is not None, matrices, given)
         if causes not in groups:
             groups[causes] = _plan_group(causes, spec, optimizer, len(blocks))
-        _check_shape(entry, groups[causes])
+        _check_shape(entry, groups[causes], rules)
         planned.append(ParamPlan(entry, groups[causes], exemption))
     stepped = [groups[causes] for causes in sorted(groups) if not groups[causes].frozen]
     if not stepped:
@@ -85,10 +86,11 @@ def _matrices(entry: Entry, rules: list[RuleSpec], main: OptimizerSpec) -> str:
     return "flatten" if is_convolution(entry.aliases[0].owner) else "stack"
 
 
-def _check_shape(entry: Entry, group: GroupPlan) -> None:
+def _check_shape(entry: Entry, group: GroupPlan, rules: list[RuleSpec]) -> None:
     optimizer, settings = group.optimizer, {**group.optimizer.settings, **group.settings}
     if not group.frozen and (problem := optimizer.shape_problem(settings, entry.param.shape)):
-        raise ConfigError(f"{optimizer.name} cannot take {entry.name!r}: {problem}")
+        path = next((["rules", rule.name] for rule in reversed(rules) if rule.optimizer), [])
+        raise ConfigError(f"{optimizer.name} cannot take {entry.name!r}: {problem}", path)
 
 
 def _multiplied(inventory: Inventory, spec: GroupsSpec) -> dict[str, set[Entry]]:

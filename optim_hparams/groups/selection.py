@@ -16,6 +16,8 @@ from .kinds import globs_to_regex
 from .roles import kinds_of
 from .spec import RuleSpec
 
+_MOST_PARTS = 12
+
 
 def _nothing_matches(key: str, pattern: object, candidates: Iterable[str]) -> ConfigError:
     wanted = re.sub(r"[*?^$\\]", "", str(pattern))[:200]
@@ -23,7 +25,11 @@ def _nothing_matches(key: str, pattern: object, candidates: Iterable[str]) -> Co
     near = [name for name in candidates if wanted in name][:3] or difflib.get_close_matches(wanted, candidates, 3, 0)
     is_plain_glob = key in ("match", "exclude", "split") and "*" not in str(pattern)
     hint = " (a glob must match the whole name)" if is_plain_glob else ""
-    return ConfigError(f"{brief(pattern)} matches no parameter{hint}. Nearest: {', '.join(near)}", [key] if key else [])
+    problem = f"{brief(pattern)} matches no parameter{hint}. Nearest: {', '.join(near)}"
+    parts = list(dict.fromkeys(name.partition(".")[0] for name in candidates if "." in name))
+    if parts and key != "regex" and wanted.partition(".")[0] not in ("", *parts):
+        problem += f". The model's parts: {', '.join(parts[:_MOST_PARTS])}{', ...' * (len(parts) > _MOST_PARTS)}"
+    return ConfigError(problem, [key] if key else [])
 
 
 def _names(entries: Sequence[Entry]) -> Iterable[str]:

@@ -84,10 +84,7 @@ class ParamGroupsHparams(CheckedHparams):
 
     def __post_init__(self) -> None:
         with under("no_decay"):
-            kinds = {
-                choose("kind", kind, (*NO_DECAY_KINDS, "all", *OTHER_TOOLS_KINDS))
-                for kind in as_list(self.no_decay, split=True)
-            }
+            kinds = set(map(_no_decay_kind, as_list(self.no_decay, split=True)))
         self.no_decay = [kind for kind in NO_DECAY_KINDS if kinds & {kind, "all"}]
         self.no_decay += [kind for kind in OTHER_TOOLS_KINDS if kind in kinds]
         if self.layer_decay is not None and not isinstance(self.layer_decay, LayerDecayHparams):
@@ -172,3 +169,11 @@ class Grouping:
 
 def write_groups(groups: ParamGroupsHparams) -> dict[str, Any]:
     return {**groups._values(), "layer_decay": groups.layer_decay and groups.layer_decay._values()}
+
+
+def _no_decay_kind(name: object) -> str:
+    try:
+        return choose("kind", name, (*NO_DECAY_KINDS, "all", *OTHER_TOOLS_KINDS))
+    except ConfigError as error:
+        error.problem += ". To exempt a parameter by its name, add a rule with `match` and `weight_decay: 0`"
+        raise

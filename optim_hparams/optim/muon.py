@@ -279,8 +279,8 @@ class Muon(FusedOptimizer, _TorchMuon):
     def _shape_problem(cls, group: Mapping[str, Any], shape: Sequence[int]) -> str | None:
         if len(shape) < 2:
             return (
-                f"its shape is {tuple(shape)}, and Muon takes only matrices. Make adamw the main optimizer, and add "
-                "the group rule `hidden: {kind: hidden_matrix, optimizer: muon}`"
+                f"its shape is {tuple(shape)}, and Muon takes only matrices. Leave the rest to a main optimizer such "
+                "as adamw, with a group rule that has a `kind`: `hidden: {kind: hidden_matrix, optimizer: muon}`"
             )
         if len(shape) == 3 and group["matrices"] is None:
             return (

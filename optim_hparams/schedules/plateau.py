@@ -40,5 +40,9 @@ class Plateau:
         if self.bad > self.patience:
             self.factor, self.cooling, self.bad = max(self.factor * self.drop, self.floor), self.cooldown, 0
 
+    def has_waited(self, step: float) -> bool:
+        """Whether no metric has come, though the warm-up has been over for most of the steps."""
+        return step > 2 * self.start and math.isinf(self.best) and not self.bad and self.factor == 1
+
     def progress(self) -> tuple[float, float, int, int]:
         return self.factor, self.best, self.bad, self.cooling

@@ -8,6 +8,7 @@ holds the bases in the optimizer and the position in the scheduler.
 from __future__ import annotations
 
 import math
+import numbers
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -18,19 +19,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._errors import fold
+from .._errors import brief, fold
 from .._numbers import lr_in_effect
 from .._torch import LAST_LRS, SCHEDULER_CALLS, disable_dynamo
 from ..migrate import pickles
 from . import accelerate, fields
 from .finetuning import intercept_added_groups
+from .pace import Pace
 from .plateau import Plateau
 from .position import Position
 from .progress import Progress
 from .shapes import Schedule
 from .tracks import Driver, Track, drivers_of
 
-_MOST_UPDATES_AT_THE_START = 200  # more than Lightning's lr finder takes by default, under a scheduler of its own
 _RESUME_TOLERANCE = 1e-6
 _RESIZED_TOLERANCE = 0.02  # shares of the run are rounded to whole steps, whose size has changed
 
@@ -68,7 +69,6 @@ class Scheduler(LRScheduler):
     """
 
     _follows_accelerate = False
-    _updates = 0
 
     def __init__(
         self,
@@ -91,6 +91,7 @@ class Scheduler(LRScheduler):
             raise ValueError(f"this {type(optimizer).__name__} has no lr for a schedule to scale")
         self.optimizer = optimizer
         self._accounts = [self._open(group, rules) for group, rules in zip(optimizer.param_groups, labels)]
+        self._pace = Pace(steps=-1)  # torch's constructor takes a step of its own
         super().__init__(optimizer)
         self._watch_optimizer()
 
@@ -123,12 +124,18 @@ class Scheduler(LRScheduler):
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def step(self, epoch: int | None = None) -> None:
+        if epoch is not None and (self.needs_metric or not isinstance(epoch, numbers.Integral)):
+            raise TypeError(
+                f"scheduler.step() takes no metric and no fraction of an epoch, but got {brief(epoch)}. "
+                "Call it with no argument after each optimizer step. `plateau` gets its metric from scheduler.observe"
+            )
         if self._follows_accelerate and accelerate.is_accumulating():
             return
         self._go_on_without_progress()
         self._resume = _Resume()
         self._take_in_edits()
         super().step(epoch)  # for its count and its warnings
+        self._pace.steps += 1
         self._apply()
 
     def observe(self, metric: float | Tensor) -> None:
@@ -183,6 +190,7 @@ class Scheduler(LRScheduler):
         vars(self).update(
             pickles.of_scheduler(state, {cls.__name__: cls for cls in (Track, Position, Progress, _Resume)})
         )
+        self._pace = Pace()
         self._watch_optimizer()
 
     def _open(self, group: dict[str, Any], labels: Collection[str]) -> _Account:
@@ -265,12 +273,7 @@ class Scheduler(LRScheduler):
             self._apply(added)
 
     def _after_step(self) -> None:
-        self._updates += 1
-        if self._updates == _MOST_UPDATES_AT_THE_START and self.last_epoch == 0:
-            message = (
-                f"the optimizer has taken {_MOST_UPDATES_AT_THE_START} steps, and the schedule is still at its start"
-            )
-            warnings.warn(f"{message}. Call scheduler.step() after each optimizer step", stacklevel=2)
+        self._pace.after_update(self.optimizer, self.last_epoch, self.max_steps, self._plateaus)
 
     def _after_optimizer_load(self) -> None:
         self._update_accounts()

@@ -61,7 +61,8 @@ class Clock:
             return float(amount)
         if unit == "dur":
             if self.total_steps is None:
-                raise ConfigError(f"{time} needs the run's length: pass total_steps, or set max_duration")
+                share = f"{time}, the whole run," if amount == 1 else time
+                raise ConfigError(f"{share} needs the run's length: pass total_steps, or set max_duration")
             return float(math.floor(amount * self.total_steps))
         size = getattr(self, _SIZE_OF[unit])
         if size is None:

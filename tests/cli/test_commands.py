@@ -68,6 +68,7 @@ def test_show_converts_a_file(flags, command, write):
         ("explain --optimizer sgd --model gpt2", "Write hf:gpt2"),
         ("explain --optimizer sgd --model tests.helpers:mlpp", "did you mean 'mlp'"),
         ("explain --optimizer sgd --model tests.helpers:mlp --plot x.png", "--total-steps"),
+        ("explain --optimizer sgd --model tests.helpers:mlp --plot x.png --max_duration 3ep", "--steps-per-epoch"),
         ("train --optimizer sgd --task tests.helpers:mlp", "must return"),
         ("train --optimizer sgd --batch-size 9999", "more than the task's"),
         ("train --optimizer sgd --device warp", "cannot use the device"),

@@ -25,6 +25,13 @@ def step(optimizer, value=1.0):
     optimizer.step()
 
 
+def train(text, steps):
+    optimizer, scheduler = build(text)
+    for _ in range(steps):
+        step(optimizer)
+        scheduler.step()
+
+
 def never_step_the_scheduler():
     optimizer, _scheduler = build("{optimizer: sgd, scheduler: cosine_decay, max_duration: 1000}")
     for _ in range(200):
@@ -50,6 +57,8 @@ def load_only_the_optimizer(saved_by, loaded_by):
 COSINE = "{optimizer: adamw, scheduler: cosine_decay, max_duration: 4}"
 MISTAKES = {
     "unknown key": lambda: build("optimizer: {adamw: {momentum: 0.9}}"),
+    "unknown kind": lambda: build("{optimizer: sgd, param_groups: {no_decay: [head.weight]}}"),
+    "unknown schedule": lambda: build("{optimizer: sgd, scheduler: CosineAnnealingLR}"),
     "indent it under it": lambda: build("optimizer:\n  adamw:\n  lr: 1e-3"),
     "write a decimal point, not a comma": lambda: build("optimizer:\n  sgd:\n    momentum: 0,9"),
     "quote a glob that starts with *": lambda: build("optimizer: sgd\nclip:\n  exclude: *.bias"),
@@ -57,10 +66,14 @@ MISTAKES = {
     "needs the run's length": lambda: build("{optimizer: sgd, scheduler: cosine_decay}"),
     "cannot be converted to steps without steps_per_epoch": lambda: build("{optimizer: sgd, max_duration: 3ep}"),
     "matches no parameter": lambda: build("{optimizer: sgd, param_groups: {rules: {a: {match: head, lr_mult: 2}}}}"),
+    "list of blocks": lambda: build("{optimizer: sgd, param_groups: {layer_decay: {rate: 0.5}}}"),
+    "replace the recipe's max_duration": lambda: Recipe.load(f"{COSINE}\n").build(nn.Linear(2, 2), total_steps=9),
     "Muon takes only matrices": lambda: build("optimizer: muon"),
     "is fully decoupled here": lambda: build("optimizer: {decoupled_adamw: {weight_decay: 0.1}}"),
     "skipped a step": lambda: step(build("{optimizer: sgd, clip: 1}")[0], torch.nan),
-    "the schedule is still at its start": never_step_the_scheduler,
+    "and the scheduler only": never_step_the_scheduler,
+    "further steps train nothing": lambda: train(COSINE, 6),
+    "has had no metric": lambda: train("{optimizer: sgd, scheduler: plateau, max_duration: 4}", 4),
     "were frozen when the optimizer was built": unfreeze_late,
     "replaces the configured": lambda: load_only_the_optimizer("optimizer: adamw", "optimizer: {adamw: {lr: 0.1}}"),
     "the optimizer was loaded without the scheduler": lambda: load_only_the_optimizer(COSINE, COSINE),
