@@ -128,7 +128,8 @@ def test_the_error_names_the_files_line(optimizer, write):
 
 @pytest.mark.parametrize("name", ["gpt_pretraining", "self_supervised_vision"])
 def test_changing_values_neither_compile_nor_bind_again(name, bound, no_kernels_yet, monkeypatch):
-    optimizer, scheduler = Recipe.load(ROOT / "yamls" / f"{name}.yaml").build(model := mlp(), 50, 5)
+    recipe = Recipe.load(ROOT / "yamls" / f"{name}.yaml", ["--max_duration=50"])
+    optimizer, scheduler = recipe.build(model := mlp(), steps_per_epoch=5)
     sources, address_of = set(), jit.address_of
     monkeypatch.setattr(jit, "address_of", lambda source: sources.add(source) or address_of(source))
     train(optimizer, model.parameters(), 1, scheduler)
@@ -140,8 +141,8 @@ def test_changing_values_neither_compile_nor_bind_again(name, bound, no_kernels_
 
 def test_flags_reach_the_new_fields():
     flags = ["--scheduler.0.shape=cosine", "--scheduler.1.values=[0.5,0.7]", "--param_groups.lr_mult", "2"]
-    flags += ["--scheduler.2.only", "hidden", "--scheduler.2.field", "momentum"]
-    optimizer, scheduler = Recipe.load(ROOT / "yamls" / "gpt_pretraining.yaml", flags).build(model := mlp(), 100)
+    flags += ["--scheduler.2.only", "hidden", "--scheduler.2.field", "momentum", "--max_duration=100"]
+    optimizer, scheduler = Recipe.load(ROOT / "yamls" / "gpt_pretraining.yaml", flags).build(model := mlp())
     train(optimizer, model.parameters(), 80, scheduler)
     assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([3e-3, 3e-3, 0.02])
     assert [optimizer.param_groups[2][key] for key in ("momentum", "weight_decay")] == pytest.approx([0.14, 0.2])

@@ -50,7 +50,8 @@ def vit_loss(model, step):
 
 
 def trained_by(name, model, loss):
-    optimizer, scheduler = Recipe.load(ROOT / "yamls" / name).build(model, STEPS, STEPS_PER_EPOCH)
+    recipe = Recipe.load(ROOT / "yamls" / name, [f"--max_duration={STEPS}"])
+    optimizer, scheduler = recipe.build(model, steps_per_epoch=STEPS_PER_EPOCH)
     for step in range(STEPS):
         optimizer.zero_grad()
         loss(model, step).backward()
