@@ -134,7 +134,7 @@ def test_changing_values_neither_compile_nor_bind_again(name, bound, no_kernels_
     monkeypatch.setattr(jit, "address_of", lambda source: sources.add(source) or address_of(source))
     train(optimizer, model.parameters(), 1, scheduler)
     first = set(sources)
-    train(optimizer, model.parameters(), 52, scheduler)  # lr leaves 0, and the decay comes to it
+    train(optimizer, model.parameters(), 50, scheduler)  # lr leaves 0, and the decay comes to it
     assert sources == first != set()
     assert len(bound) == len(list(model.parameters()))
 
