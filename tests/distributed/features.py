@@ -14,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from optim_hparams import ConfigError, Recipe, optim
-from optim_hparams.backends.ledger import Reading
+from optim_hparams.backends.ledger import Readback
 from tests.distributed.models import (
     WITH_NORMS,
     assert_matches_one_process,
@@ -171,7 +171,7 @@ def a_skipped_step_makes_the_same_collectives_whether_a_rank_waits_or_not(folder
         before = [weight.clone() for weight in whole(model.parameters())]
         for weight in model.parameters():
             weight.grad = torch.full_like(weight, torch.nan)
-        with mock.patch.object(Reading, "needs_waiting", dist.get_rank() == 0):
+        with mock.patch.object(Readback, "needs_waiting", dist.get_rank() == 0):
             optimizer.step()
         assert optimizer.skipped_steps == 1
         assert_identical(whole(model.parameters()), before)
