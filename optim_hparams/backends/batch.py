@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.program import Pass, Tally
+from ..compiler.program import LedgerPass, Pass
 from ..rules.value import Per
 from . import reference
 from .devices import abilities_of
@@ -67,7 +67,7 @@ class Scratch:
 
 
 class Launch(ABC):
-    """A pass or a tally, prepared for one batch and run at every step."""
+    """A pass, prepared for one batch and run at every step."""
 
     def locate(self, addresses: Addresses) -> None:  # noqa: B027
         """Before the ledger's upload, take this step's addresses of the operands that the batch has none for."""
@@ -78,7 +78,7 @@ class Launch(ABC):
 
 
 class Backend(ABC):
-    """A way to run passes and tallies: the CPU kernel, Triton, or plain torch operations."""
+    """A way to run passes: the CPU kernel, Triton, or plain torch operations."""
 
     name: ClassVar[str]
 
@@ -89,12 +89,12 @@ class Backend(ABC):
     @abstractmethod
     def prepare_pass(self, kernel_pass: Pass, batch: Batch, ledger: Ledger) -> Launch: ...
 
-    def prepare_tally(self, tally: Tally, ledger_rows: np.ndarray, ledger: Ledger) -> Launch:
-        return _TallyOnHost(tally, ledger_rows, ledger)
+    def prepare_ledger_pass(self, ledger_pass: LedgerPass, ledger_rows: np.ndarray, ledger: Ledger) -> Launch:
+        return _LedgerPassOnHost(ledger_pass, ledger_rows, ledger)
 
-    def prepare(self, kernel: Pass | Tally, batch: Batch, ledger: Ledger) -> Launch:
-        if isinstance(kernel, Tally):
-            return self.prepare_tally(kernel, batch.ledger_rows, ledger)
+    def prepare(self, kernel: Pass | LedgerPass, batch: Batch, ledger: Ledger) -> Launch:
+        if isinstance(kernel, LedgerPass):
+            return self.prepare_ledger_pass(kernel, batch.ledger_rows, ledger)
         return self.prepare_pass(kernel, batch.over(kernel.over), ledger)
 
     def run_once(self, kernel_pass: Pass, tensors: Tensors, batch: Batch, numbers: np.ndarray) -> Ledger:
@@ -118,13 +118,13 @@ class AddressesOf(dict[str, np.ndarray]):
         return self[name]
 
 
-class _TallyOnHost(Launch):
-    def __init__(self, tally: Tally, ledger_rows: np.ndarray, ledger: Ledger) -> None:
-        self._tally, self._numbers = tally, ledger.numbers
+class _LedgerPassOnHost(Launch):
+    def __init__(self, ledger_pass: LedgerPass, ledger_rows: np.ndarray, ledger: Ledger) -> None:
+        self._ledger_pass, self._numbers = ledger_pass, ledger.numbers
         self._rows = as_index(ledger_rows)
 
     def run(self, tensors: Tensors) -> None:
-        reference.tally(self._tally, self._numbers, self._rows)
+        reference.run_ledger_pass(self._ledger_pass, self._numbers, self._rows)
 
 
 def as_index(ledger_rows: np.ndarray) -> np.ndarray | slice:

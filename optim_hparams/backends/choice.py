@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from ..compiler.program import Pass, Tally
+from ..compiler.program import LedgerPass, Pass
 from . import selfcheck
 from .addresses import KernelBackend
 from .batch import Backend
@@ -37,7 +37,7 @@ def triton_is_interpreted() -> bool:
 
 
 def choose_backend(
-    requested: str, kernels: Iterable[Pass | Tally], device: torch.device, obstacle: str | None
+    requested: str, kernels: Iterable[Pass | LedgerPass], device: torch.device, obstacle: str | None
 ) -> Backend:
     """The back end for tensors on `device`. `auto` falls back on `torch`, where a kernel that was named raises.
 

@@ -1,6 +1,6 @@
-"""Passes and tallies in plain NumPy: simple enough to check the kernels against.
+"""Passes in plain NumPy: simple enough to check the kernels against.
 
-A pass is far too slow this way for anything else. A tally is not, so the `torch` back end runs its own here.
+A pass over elements is too slow this way for anything else. A ledger pass is not, so the `torch` back end uses these.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 
 from ..compiler.columns import PROCEED
 from ..compiler.host import NUMPY_OPS
-from ..compiler.program import BLOCK, Instruction, Pass, Tally
+from ..compiler.program import BLOCK, Instruction, LedgerPass, Pass
 from ..rules.value import Per
 
 # NumPy has no bf16, so its bits are held in an int16.
@@ -86,7 +86,7 @@ def run(kernel_pass: Pass, arrays: Sequence[np.ndarray], shape: Sequence[int], n
     return [np.bincount(places.get(summed.per, index * 0), term) for summed, term in zip(kernel_pass.sums, terms)]
 
 
-def tally(code: Tally, ledger: np.ndarray, rows: np.ndarray | slice) -> None:
+def run_ledger_pass(code: LedgerPass, ledger: np.ndarray, rows: np.ndarray | slice) -> None:
     """Update those rows of the ledger."""
     with np.errstate(all="ignore"):
         values = _by_column(code.instructions, ledger[rows], _by_column(code.terms, ledger, []))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.columns import PROCEED, SEED
-from ..compiler.program import BLOCK, GRAD, PARAM, Instruction, Operand, Pass, Tally, columns_used
+from ..compiler.program import BLOCK, GRAD, PARAM, Instruction, LedgerPass, Operand, Pass, columns_used
 from . import reference
 from .addresses import TILE_ROWS, KernelBackend
 from .batch import Batch, Scratch, axis_product
@@ -24,7 +24,7 @@ WRONG_RESULTS = "it gives wrong results on scratch tensors"
 _GUARD = 16  # elements before and after each tensor, which show a write out of bounds
 _TOLERANCE = 1e-5
 _PRODUCT_ELEMENTS = 2**22  # that are compared at a time
-_TALLIED_ROWS = 150  # more than one program takes
+_LEDGER_ROWS = 150  # more than one program takes
 
 
 class Product(NamedTuple):
@@ -35,14 +35,14 @@ class Product(NamedTuple):
     columns: int
 
 
-Checked = Pass | Tally | Product
+Checked = Pass | LedgerPass | Product
 
 
 def check(backend: KernelBackend, kernel: Checked, device: torch.device) -> None:
     """Raise if `kernel` does not compile or run, or gives another result. It waits for the device."""
     random = np.random.default_rng(0)  # torch's generator belongs to the user
-    if isinstance(kernel, Tally):
-        _check_tally(backend, kernel, device, random)
+    if isinstance(kernel, LedgerPass):
+        _check_ledger_pass(backend, kernel, device, random)
     elif isinstance(kernel, Pass):
         _check_pass(backend, kernel, device, random)
     else:
@@ -69,16 +69,20 @@ def _compare_on_device(found: Tensor, right: Tensor) -> None:
         raise RuntimeError(f"{WRONG_RESULTS}: {wrong} of {found.numel()}")
 
 
-def _check_tally(backend: KernelBackend, tally: Tally, device: torch.device, random: np.random.Generator) -> None:
-    expected = _numbers([tally.instructions, tally.terms], (_TALLIED_ROWS + 2, columns_used(tally)), random)
-    ledger_rows = random.permutation(len(expected))[:_TALLIED_ROWS]
+def _check_ledger_pass(
+    backend: KernelBackend, ledger_pass: LedgerPass, device: torch.device, random: np.random.Generator
+) -> None:
+    expected = _numbers(
+        [ledger_pass.instructions, ledger_pass.terms], (_LEDGER_ROWS + 2, columns_used(ledger_pass)), random
+    )
+    ledger_rows = random.permutation(len(expected))[:_LEDGER_ROWS]
     # Large and small numbers, and none at all, take both branches of what compares them.
     expected *= random.choice([0.0, 1.0, 1.0, 100.0], expected.shape)
     ledger = ledger_on(backend.ledger_device(device), expected.copy())
-    launch = backend.prepare_tally(tally, ledger_rows, ledger)
+    launch = backend.prepare_ledger_pass(ledger_pass, ledger_rows, ledger)
     ledger.upload()
     launch.run({})
-    reference.tally(tally, expected, ledger_rows)
+    reference.run_ledger_pass(ledger_pass, expected, ledger_rows)
     _compare(ledger.start_readback().wait(), expected, 0.0)
 
 

@@ -8,8 +8,8 @@ import math
 from ..rules.value import Per, Value, as_float, minimum, sqrt, where
 from . import columns
 from .columns import OVERFLOW_SCALE
-from .flatten import make_tally
-from .program import Tally, step_number
+from .flatten import make_ledger_pass
+from .program import LedgerPass, step_number
 
 _NORM_EPS = 1e-6  # as in torch's clip_grad_norm_
 
@@ -20,7 +20,7 @@ def across(x: Value) -> Value:
 
 
 @functools.cache
-def decision(clip: str | None, nonfinite: str) -> Tally:
+def decision(clip: str | None, nonfinite: str) -> LedgerPass:
     is_clipped, is_counted, loss_scale = map(step_number, (columns.IS_CLIPPED, columns.IS_COUNTED, columns.LOSS_SCALE))
     plain, scaled = step_number(columns.SQUARES), step_number(columns.SCALED_SQUARES)
     scaled = where(scaled != 0, scaled, plain * OVERFLOW_SCALE * OVERFLOW_SCALE)  # only float64 ones have their own
@@ -37,7 +37,7 @@ def decision(clip: str | None, nonfinite: str) -> Tally:
     if nonfinite != "propagate":
         proceed = where(across(scaled) < math.inf, proceed, 0.0)
     scale = step_number(columns.SIGN) * factor
-    return make_tally(
+    return make_ledger_pass(
         {columns.PROCEED: proceed, columns.GRADIENT_SCALE: scale, columns.NORM: norm, columns.GRAD_NORM: grad_norm}
     )
 

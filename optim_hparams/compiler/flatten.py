@@ -10,7 +10,7 @@ import torch
 
 from ..rules.value import Per, Value, as_float
 from .columns import SEED
-from .program import Instruction, Operand, Pass, Sum, Tally
+from .program import Instruction, LedgerPass, Operand, Pass, Sum
 
 # Where code finds a value that it does not compute: in an operand, or in a column of the ledger. Otherwise None.
 Source = Callable[[Value], Operand | int | None]
@@ -58,11 +58,11 @@ class _Code:
         return self._add(Instruction(op, tuple(map(self.number, value.args)), detail, value.kind))
 
 
-def make_tally(stores: Mapping[int, Value], source: Source = lambda value: None) -> Tally:
+def make_ledger_pass(stores: Mapping[int, Value], source: Source = lambda value: None) -> LedgerPass:
     """`stores` has the value for each column."""
     code = _Code(source, {})
     numbered = tuple((column, code.number(as_float(value))) for column, value in stores.items())
-    return _shared_tally(code.instructions, numbered, code.terms.instructions if code.terms else ())
+    return _shared_ledger_pass(code.instructions, numbered, code.terms.instructions if code.terms else ())
 
 
 def make_pass(
@@ -107,5 +107,5 @@ def _shared_pass(
 
 
 @functools.cache
-def _shared_tally(instructions: Any, stores: Any, terms: Any) -> Tally:
-    return Tally(instructions, dict(stores), terms)
+def _shared_ledger_pass(instructions: Any, stores: Any, terms: Any) -> LedgerPass:
+    return LedgerPass(instructions, dict(stores), terms)

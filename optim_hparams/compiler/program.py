@@ -119,7 +119,7 @@ class Pass:
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
+class LedgerPass:
     """Arithmetic on the ledger, as straight-line code for one row. It writes no column that it reads."""
 
     instructions: tuple[Instruction, ...]
@@ -153,7 +153,7 @@ class Call(NamedTuple):
 class Stage(NamedTuple):
     """Work that needs only the results of earlier stages."""
 
-    kernels: tuple[Tally | Pass, ...]
+    kernels: tuple[LedgerPass | Pass, ...]
     calls: tuple[Call, ...] = ()
     partials: tuple[Partial, ...] = ()
     pools: tuple[Pool, ...] = ()
@@ -173,7 +173,7 @@ class Program:
     kept: dict[str, Value]  # the new values of the numbers that the rule keeps in the groups
 
     @functools.cached_property
-    def kernels(self) -> list[Tally | Pass]:
+    def kernels(self) -> list[LedgerPass | Pass]:
         return [kernel for stage in self.stages for kernel in stage.kernels]
 
     @functools.cached_property
@@ -230,9 +230,9 @@ class Program:
         return HostCode(list(self.kept.values()), len(self.variant.signature), [pool.value for pool in self.pools])
 
 
-def columns_used(kernel: Tally | Pass) -> int:
+def columns_used(kernel: LedgerPass | Pass) -> int:
     """How wide a ledger must be for it."""
-    if isinstance(kernel, Tally):
+    if isinstance(kernel, LedgerPass):
         used = [*kernel.stores, *(code.detail for code in (*kernel.instructions, *kernel.terms) if code.op == "number")]
     else:
         used = [*kernel.reads_numbers, *(summed.into for summed in kernel.sums if summed.per == Per.TENSOR)]

@@ -15,18 +15,18 @@ from ..rules.reductions import total
 from ..rules.value import Per, UnsupportedOperationError, Value, as_float
 from . import averaging, rounding, storage
 from .columns import CHANGE_SQUARES, FIRST_FREE, OVERFLOW_SCALE, SCALED_SQUARES, SIGN, SQUARES, WEIGHT_SQUARES
-from .flatten import make_pass, make_tally, seen_from
+from .flatten import make_ledger_pass, make_pass, seen_from
 from .program import (
     GRAD,
     PARAM,
     Call,
+    LedgerPass,
     Operand,
     Partial,
     Pass,
     Pool,
     Program,
     Stage,
-    Tally,
     Variant,
     load,
     spread,
@@ -122,7 +122,7 @@ class _Cutter:
         self._inputs: dict[Value, Operand] = {}
         self._stacks: dict[Value, Operand] = {}
         # Of the stage that is being made:
-        self._to_tally: dict[int, Value] = {}
+        self._for_ledger: dict[int, Value] = {}
         self._passes: list[Pass] = []
 
     def program(self) -> Program:
@@ -168,13 +168,13 @@ class _Cutter:
             kernel_pass = make_pass(self._real, over, stores, sums, functools.partial(self._source, over))
             self._passes.append(kernel_pass)  # after those that make its inputs
 
-    def _take_kernels(self) -> tuple[Tally | Pass, ...]:
+    def _take_kernels(self) -> tuple[LedgerPass | Pass, ...]:
         def source(value: Value) -> int | None:
             return self._column_for(value) if _is_given(value) else self._on_host.get(value)
 
-        tally = [make_tally(self._to_tally, source)] if self._to_tally else []
-        kernels: tuple[Tally | Pass, ...] = (*tally, *self._passes)
-        self._to_tally, self._passes = {}, []
+        ledger_pass = [make_ledger_pass(self._for_ledger, source)] if self._for_ledger else []
+        kernels: tuple[LedgerPass | Pass, ...] = (*ledger_pass, *self._passes)
+        self._for_ledger, self._passes = {}, []
         return kernels
 
     def _source(self, over: Per, value: Value) -> Operand | int | None:
@@ -185,7 +185,7 @@ class _Cutter:
             return self._on_host.get(value)
         if value.per == Per.TENSOR and value.op != "small_state":
             if value not in self._columns and not _is_given(value):
-                self._to_tally[self._column_for(value)] = value
+                self._for_ledger[self._column_for(value)] = value
             return self._column_for(value)
         if value.op in ("sum", "small_state") and not (over == Per.ELEMENT and value.per == Per.MATRIX):
             name = value.detail if value.op == "small_state" else self._sums[value]
@@ -225,5 +225,5 @@ class _Cutter:
 
 
 def _is_given(value: Value) -> bool:
-    """Whether a value per tensor reaches the ledger neither from coefficients nor through a tally."""
+    """Whether a value per tensor reaches the ledger neither from coefficients nor through a ledger pass."""
     return value.op in ("sum", "pooled", "of_shape")

@@ -137,7 +137,7 @@ class FusedJob(Job):
             self.program = compile_program(variant) if variant != key.program.variant else key.program
             kernels = [
                 *self.program.kernels,
-                *policy.tallies,
+                *policy.decisions,
                 *[gradient_norm_pass(variant.grad_dtype)] * policy.measures,
             ]
             with self.binding.blaming(self.params[0]):

@@ -137,7 +137,7 @@ class LaunchPlan:
             job.backend for job, place in places.items() if place == decider and job.backend is not TORCH
         )
         backend, every_row = next(deciding_backends, TORCH), np.arange(len(self._numbers))
-        self._decisions = [backend.prepare_tally(tally, every_row, self.ledger) for tally in policy.tallies]
+        self._decisions = [backend.prepare_ledger_pass(code, every_row, self.ledger) for code in policy.decisions]
 
         self._shards = Shards(self.params) if is_distributed() and self.measures else None
         self._span = (

@@ -15,7 +15,7 @@ from ..backends.choice import TORCH
 from ..backends.devices import widest_float
 from ..compiler import columns
 from ..compiler.decision import decision
-from ..compiler.program import GRAD, Tally
+from ..compiler.program import GRAD, LedgerPass
 from ..compiler.stages import gradient_norm_pass
 from ..params.operands import has_values
 from ..params.sharding import placed_like
@@ -71,7 +71,7 @@ class Policy(NamedTuple):
         return self.across is None and (self.clip == "norm" or self.watches)
 
     @property
-    def tallies(self) -> list[Tally]:
+    def decisions(self) -> list[LedgerPass]:
         """The one that decides to clip or to skip, if there is anything to decide."""
         decides = self.measures or self.loss_scale is not None or self.found_inf is not None
         return [decision(self.clip, self.nonfinite)] if decides else []

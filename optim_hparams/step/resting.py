@@ -97,7 +97,7 @@ class RestingJob(Job):
     def choose_backend(self, policy: Policy) -> None:
         binding, kernel_pass, device, obstacle, *_ = self._key
         with binding.blaming(binding.params[self._positions[0]]):
-            self.backend = choose_backend(binding.method.backend, [kernel_pass, *policy.tallies], device, obstacle)
+            self.backend = choose_backend(binding.method.backend, [kernel_pass, *policy.decisions], device, obstacle)
 
     def prepare(self, ledger: Ledger, policy: Policy) -> None:
         batch = as_one_row(self._tensors[PARAM])._replace(ledger_rows=self._ledger_rows, one_at_a_time=True)

@@ -15,7 +15,7 @@ from llvmlite import binding
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from optim_hparams.backends.cpu import jit, passes, tallies
+from optim_hparams.backends.cpu import jit, ledger_passes, passes
 from optim_hparams.backends.cpu.request import PassRequest
 from optim_hparams.compiler.program import Pass
 
@@ -44,7 +44,7 @@ def machine_for(triple, cpu):
 
 
 def source_of(kernel):
-    return passes.source(kernel, 8) if isinstance(kernel, Pass) else tallies.source(kernel)
+    return passes.source(kernel, 8) if isinstance(kernel, Pass) else ledger_passes.source(kernel)
 
 
 class Aarch64(TorchDispatchMode):

@@ -17,9 +17,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from optim_hparams.backends.triton import codegen, kernels, launching, products, tallies
+from optim_hparams.backends.triton import codegen, kernels, launching, ledger_passes, products
 from optim_hparams.compiler.decision import decision
-from optim_hparams.compiler.program import Tally
+from optim_hparams.compiler.program import LedgerPass
 from optim_hparams.compiler.stages import compile_program, gradient_norm_pass, layer_sum_pass
 from optim_hparams.rules.value import Per
 from tests.helpers import SWITCHES, make
@@ -111,13 +111,13 @@ def fault_of(walk, target, label):
 
 def main(arguments):
     compiled = list(programs("--all" in arguments))
-    small = {own for program in compiled for own in program.kernels if isinstance(own, Tally)}
+    small = {own for program in compiled for own in program.kernels if isinstance(own, LedgerPass)}
     small |= {decision("norm", "skip"), decision("per_param", "propagate"), decision(None, "skip")}
     passes = {walk: program.variant for program in compiled for walk in program.passes}
     passes |= {layer_sum_pass(dtype): "layers" for dtype in (F32, F64)}
     passes |= {gradient_norm_pass(dtype): dtype for dtype in (F32, F64, BF16, F16)}
     passes = list({codegen.source(walk): (walk, label) for walk, label in passes.items()}.values())
-    small = sorted(set(map(tallies.source, small)))
+    small = sorted(set(map(ledger_passes.source, small)))
     faults = []
     for target in (argument for argument in arguments if not argument.startswith("--")):
         share = slice(None, None, 12 if "--some" in arguments else 1)

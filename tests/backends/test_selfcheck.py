@@ -102,8 +102,8 @@ def test_a_planted_fault_is_caught_before_it_touches_a_weight(fault, kernel, mon
     ],
     indirect=["kernel"],
 )
-def test_a_fault_in_a_tally_is_caught_too(fault, kernel, monkeypatch):
-    plant(monkeypatch, importlib.import_module(f"optim_hparams.backends.{kernel}.tallies"), fault)
+def test_a_fault_in_a_ledger_pass_is_caught_too(fault, kernel, monkeypatch):
+    plant(monkeypatch, importlib.import_module(f"optim_hparams.backends.{kernel}.ledger_passes"), fault)
     set_grads(params := random_params(), 0)
     with pytest.raises(optim.BackendError, match="on scratch tensors"):
         optim.SGD(params, clip=1.0, backend=kernel).step()

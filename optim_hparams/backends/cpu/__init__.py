@@ -10,13 +10,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ...compiler.program import Pass, Tally
+from ...compiler.program import LedgerPass, Pass
 from ...rules.value import Per
 from ..addresses import FIRST_CHUNK, KernelBackend
 from ..batch import Batch, Launch, Tensors
 from ..ledger import Ledger
-from . import jit, passes, tallies, threads
-from .request import TILE_COLUMNS, PassRequest, TallyRequest
+from . import jit, ledger_passes, passes, threads
+from .request import TILE_COLUMNS, LedgerPassRequest, PassRequest
 
 _ELEMENTS_PER_THREAD = 16_384  # below this, waking another thread costs more than it saves
 _C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
@@ -48,13 +48,13 @@ class CpuBackend(KernelBackend):
 
         return start
 
-    def prepare_tally(self, tally: Tally, rows: np.ndarray, ledger: Ledger) -> Launch:
+    def prepare_ledger_pass(self, ledger_pass: LedgerPass, rows: np.ndarray, ledger: Ledger) -> Launch:
         arrays = numbers, rows = ledger.numbers, rows.astype(np.int64)
-        request = TallyRequest(numbers.ctypes.data, len(numbers), numbers.shape[1], rows.ctypes.data, len(rows))
-        return _TallyLaunch(self._compiled(tally), _as_words(request, arrays))
+        request = LedgerPassRequest(numbers.ctypes.data, len(numbers), numbers.shape[1], rows.ctypes.data, len(rows))
+        return _LedgerPassLaunch(self._compiled(ledger_pass), _as_words(request, arrays))
 
 
-class _TallyLaunch(Launch):
+class _LedgerPassLaunch(Launch):
     def __init__(self, kernel: threads.Kernel, request: ctypes.Array[ctypes.c_int64]) -> None:
         self._kernel, self._request = kernel, request
 
@@ -62,8 +62,8 @@ class _TallyLaunch(Launch):
         self._kernel(self._request)
 
 
-def _compile(kernel: Pass | Tally) -> threads.Kernel:
-    source = passes.source(kernel, jit.register_lanes()) if isinstance(kernel, Pass) else tallies.source(kernel)
+def _compile(kernel: Pass | LedgerPass) -> threads.Kernel:
+    source = passes.source(kernel, jit.register_lanes()) if isinstance(kernel, Pass) else ledger_passes.source(kernel)
     return threads.Kernel(jit.address_of(source))
 
 

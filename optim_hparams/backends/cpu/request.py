@@ -22,7 +22,7 @@ class PassRequest(NamedTuple):
     modes: int  # those of the calling thread
 
 
-class TallyRequest(NamedTuple):
+class LedgerPassRequest(NamedTuple):
     ledger: int  # its address
     height: int
     width: int

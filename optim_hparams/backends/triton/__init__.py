@@ -10,11 +10,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ...compiler.program import Pass, Tally
+from ...compiler.program import LedgerPass, Pass
 from ..addresses import FIRST_CHUNK, KernelBackend
 from ..batch import Batch, Launch, Tensors
 from ..ledger import DeviceLedger, Ledger
-from . import codegen, kernels, tallies
+from . import codegen, kernels, ledger_passes
 from .launching import launch
 
 
@@ -46,19 +46,19 @@ class TritonBackend(KernelBackend):
 
         return start
 
-    def prepare_tally(self, tally: Tally, ledger_rows: np.ndarray, ledger: Ledger) -> Launch:
+    def prepare_ledger_pass(self, ledger_pass: LedgerPass, ledger_rows: np.ndarray, ledger: Ledger) -> Launch:
         assert isinstance(ledger, DeviceLedger)
-        return _TallyLaunch(tally, ledger_rows, ledger)
+        return _LedgerPassLaunch(ledger_pass, ledger_rows, ledger)
 
 
-class _TallyLaunch(Launch):
-    def __init__(self, tally: Tally, ledger_rows: np.ndarray, ledger: DeviceLedger) -> None:
-        self._kernel = kernels.define_kernel(tallies.source(tally))
+class _LedgerPassLaunch(Launch):
+    def __init__(self, ledger_pass: LedgerPass, ledger_rows: np.ndarray, ledger: DeviceLedger) -> None:
+        self._kernel = kernels.define_kernel(ledger_passes.source(ledger_pass))
         self._ledger, self._tensors = ledger, len(ledger_rows)
         self._ledger_rows = ledger.attach(ledger_rows.astype(np.int64))
 
     def run(self, tensors: Tensors) -> None:
-        ledger, grid = self._ledger, (-(-self._tensors // tallies.ROWS_AT_ONCE),)
+        ledger, grid = self._ledger, (-(-self._tensors // ledger_passes.ROWS_AT_ONCE),)
         launch(
             self._kernel, grid, ledger.copy_of(self._ledger_rows), self._tensors, ledger.tensor, *ledger.numbers.shape
         )

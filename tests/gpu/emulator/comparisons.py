@@ -53,7 +53,7 @@ TENSORS = [
     ((0,), 0, 0),
 ]
 TILED = [*TENSORS, ((515, 9), 0, 1), ((2, 3, 261), 1, 0)]
-MANY = [((1 + n % 3, 1 + n % 7), n % 2, 0) for n in range(135)]  # more than one program of a tally takes
+MANY = [((1 + n % 3, 1 + n % 7), n % 2, 0) for n in range(135)]  # more than one program of a ledger pass takes
 GUARD = 64
 
 

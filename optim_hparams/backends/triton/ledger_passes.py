@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from ...compiler.program import Tally
+from ...compiler.program import LedgerPass
 from .codegen import SPELLINGS
 from .spelling import indent, spell
 
@@ -34,12 +34,12 @@ def kernel(table, tensors, ledger, everyone, width):
 
 
 @functools.cache
-def source(tally: Tally) -> str:
-    summed = [code.detail for code in tally.instructions if code.op == "across"]
-    terms = spell(tally.terms, _SPELLINGS, "term", real="tl.float64", rows="others", mask="exists")
+def source(ledger_pass: LedgerPass) -> str:
+    summed = [code.detail for code in ledger_pass.instructions if code.op == "across"]
+    terms = spell(ledger_pass.terms, _SPELLINGS, "term", real="tl.float64", rows="others", mask="exists")
     terms += [f"total{n} += masked(exists, term{n})" for n in summed]
-    body = spell(tally.instructions, _SPELLINGS, real="tl.float64", rows="entries", mask="mask")
-    body += [f"tl.store(entries + {column}, v{number}, mask=mask)" for column, number in tally.stores.items()]
+    body = spell(ledger_pass.instructions, _SPELLINGS, real="tl.float64", rows="entries", mask="mask")
+    body += [f"tl.store(entries + {column}, v{number}, mask=mask)" for column, number in ledger_pass.stores.items()]
     before = [f"total{n} = tl.zeros(({ROWS_AT_ONCE},), tl.float64)" for n in summed]
     rows_to_sum = "everyone" if summed else "0"
     return _KERNEL.format(
