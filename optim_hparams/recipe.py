@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _ADAMW_LR_BESIDE_MUON = 0.15  # as a share of Muon's
+SHARED_WITH_MUON = ("weight_decay", *defaults_of("add-on"))  # the fields that such an AdamW takes from it
 
 
 @dataclasses.dataclass
@@ -315,7 +316,7 @@ def muon_on_hidden_matrices(sections: dict[str, Any]) -> dict[str, Any]:
     """Muon takes only matrices. If it is the optimizer of these sections, AdamW gets the rest in those that result."""
     if (muon := sections["optimizer"].get("muon")) is None:
         return sections
-    shared = {key: muon[key] for key in ("weight_decay", *defaults_of("add-on")) if key in muon}
+    shared = {key: muon[key] for key in SHARED_WITH_MUON if key in muon}
     groups, rule = sections.get("param_groups") or {}, {"kind": "hidden_matrix", "optimizer": {"muon": muon}}
     rules = {"hidden_matrices": rule, **(groups.get("rules") or {})}
     adamw = {"lr": float(f"{muon['lr'] * _ADAMW_LR_BESIDE_MUON:.3g}"), **shared}

@@ -77,7 +77,7 @@ def _write_recipe(result: SearchResult, name: str, standing: Standing, search: S
         return (result.folder / name).unlink(missing_ok=True)  # an earlier, smaller budget may have left one
     seed, loss = next(iter(standing.losses.items()))
     text = (
-        f"# Its loss was {loss:.4f} with seed {seed}, and {standing.mean:.4f} over all fresh seeds.\n{recipe.to_yaml()}"
+        f"# Its loss was {loss:.4g} with seed {seed}, and {standing.mean:.4g} over all fresh seeds.\n{recipe.to_yaml()}"
     )
     if search.beside_recipes:
         text += yaml_io.dump(interpolation.escape({**search.beside_recipes, "seed": seed}))

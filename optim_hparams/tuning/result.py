@@ -23,8 +23,9 @@ class SearchRun(NamedTuple):
     Attributes:
         settings: Those that the search chose. `shrink` stands for an automatic weight decay.
         is_fresh: Whether it repeats the optimizer's best settings on a new seed.
-        outcome: `finished`, `diverged`, or `pruned` if it was stopped early as hopeless.
+        outcome: `finished`, `diverged`, `pruned` if it was stopped early as hopeless, or `invalid`.
         loss: The last one. It is infinite if the run diverged.
+        problem: For an invalid one, why its settings do not go together. The objective was not called.
     """
 
     optimizer: str
@@ -35,6 +36,7 @@ class SearchRun(NamedTuple):
     outcome: str
     loss: float
     seconds: float
+    problem: str | None = None
 
 
 def best_of(runs: Sequence[SearchRun]) -> SearchRun | None:
@@ -102,7 +104,8 @@ class SearchResult:
 
     def _verdict(self) -> str:
         if self.best is None:
-            return "There is no winner: every optimizer diverged. Search lower lrs, or add a warm-up or clipping."
+            how = "in all its trials, or on a fresh seed"
+            return f"There is no winner: each optimizer diverged {how}. Search lower lrs, or add a warm-up or clipping."
         winner = self.ranking[0].optimizer
         if self.ties:
             return f"A tie: {winner} has the lowest mean, but its spread overlaps that of {' and '.join(self.ties)}."
@@ -123,19 +126,30 @@ def result_of(candidates: Sequence[Candidate], runs: list[SearchRun], folder: Pa
     result = SearchResult([], runs, folder)
     for candidate in candidates:
         trials = [run for run in runs if run.optimizer == candidate.name and not run.is_fresh]
-        fresh = sorted((run.seed, run.loss) for run in runs if run.optimizer == candidate.name and run.is_fresh)
+        fresh = [run for run in runs if run.optimizer == candidate.name and run.is_fresh]
+        for problem in dict.fromkeys(run.problem for run in trials if run.problem):
+            result.warnings.append(f"some of {candidate.name}'s settings do not go together: {problem}")
         if (best := best_of(trials)) is None:
             result.ranking.append(Standing(candidate.name, None, {}, {}))
             continue
-        result.ranking.append(Standing(candidate.name, candidate.recipe(best.settings), best.settings, dict(fresh)))
-        result.warnings += _edge_warnings(candidate, best, trials)
+        # Should the best diverge on a fresh seed, that of an earlier and smaller budget may still stand.
+        repeated = (trial for trial in trials if trial is best or any(run.settings == trial.settings for run in fresh))
+        by_loss = sorted(repeated, key=lambda trial: (trial is not best, trial.loss))
+        standings = [_standing(candidate, trial.settings, fresh) for trial in by_loss]
+        result.ranking.append(next((each for each in standings if each.mean < math.inf), standings[0]))
+        result.warnings += _edge_warnings(candidate, result.ranking[-1].settings, trials)
     result.ranking.sort(key=lambda standing: standing.mean)
     return result
 
 
-def _edge_warnings(candidate: Candidate, best: SearchRun, trials: Sequence[SearchRun]) -> Iterator[str]:
+def _standing(candidate: Candidate, settings: dict[str, Any], fresh: Sequence[SearchRun]) -> Standing:
+    losses = dict(sorted((run.seed, run.loss) for run in fresh if run.settings == settings))
+    return Standing(candidate.name, candidate.recipe(settings), settings, losses)
+
+
+def _edge_warnings(candidate: Candidate, best: dict[str, Any], trials: Sequence[SearchRun]) -> Iterator[str]:
     for key, values in candidate.space.items():
-        value, advice = as_number(best.settings[key]), "Widen it"
+        value, advice = as_number(best[key]), "Widen it"
         if key == LR and candidate.lr_may_grow:
             values, advice = [run.settings[LR] for run in trials], "Raise `trials`"
         if value is None or key == SHRINK:
@@ -146,7 +160,7 @@ def _edge_warnings(candidate: Candidate, best: SearchRun, trials: Sequence[Searc
             numbers = [number for number in map(as_number, values) if number is not None]
             is_at_edge = len(set(numbers)) > 2 and value in (min(numbers), max(numbers)) and value != 0
         if is_at_edge:
-            found = settings_text({key: best.settings[key]})
+            found = settings_text({key: best[key]})
             yield f"{candidate.name}'s best {found} lies at the edge of its range, so a better may lie beyond. {advice}"
 
 

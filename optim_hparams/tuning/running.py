@@ -47,7 +47,7 @@ def run_search(search: Search, objective: Objective, folder: Path, jobs: int, st
                 show = _showing(bar, worker, search.runs)
                 worker.work(objective, show) if jobs == 1 else _in_processes(search, objective, url, jobs, show)
         finally:
-            result = result_of(search.candidates, worker.ended_runs(), folder)
+            result = result_of(search.candidates, worker.ended_runs() + worker.superseded_runs(), folder)
             files.write_table(result)
     files.write_results(result, search)
     print(result)
@@ -59,6 +59,8 @@ def run_search(search: Search, objective: Objective, folder: Path, jobs: int, st
 def _showing(progress: Progress, worker: Worker, total: int) -> Callable[[], bool]:
     """A function that prints the runs which have ended since its last call. It never asks to stop."""
     seen = {(run.optimizer, run.is_fresh, run.number) for run in worker.ended_runs()}
+    if ended := len(seen) + len(worker.superseded_runs()):
+        progress.console.print(f"resuming, with {ended} of the runs ended already", highlight=False)
     bar = progress.add_task("searching", total=total, completed=len(seen))
 
     def show() -> bool:
@@ -69,7 +71,7 @@ def _showing(progress: Progress, worker: Worker, total: int) -> Callable[[], boo
                 loss = (
                     f"{run.loss:.4g}{', stopped early' * (run.outcome == 'pruned')}"
                     if run.loss < math.inf
-                    else "diverged"
+                    else run.outcome
                 )
                 progress.console.print(printable(f"{run.optimizer}, {what}: {loss}"), markup=False, highlight=False)
         progress.update(bar, completed=len(seen))

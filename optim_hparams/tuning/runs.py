@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 import optuna
@@ -14,9 +15,9 @@ from ..optim import TooManySkipsError
 from ..recipe import Recipe
 from .candidates import LR, Candidate
 from .result import SearchRun
-from .section import SearchRange
+from .section import SearchRange, Values, combinations_of
 
-Objective = Callable[[Recipe, int], SupportsFloat | Iterable[SupportsFloat]]
+Objective = Callable[[Recipe, int], SupportsFloat | Iterator[SupportsFloat]]
 
 MOST_IN_SWEEP = 5  # the first runs, which take evenly spaced lrs
 _FINEST_GAP = 2.0  # a wider factor between the best lr and a neighbour is looked into
@@ -27,8 +28,10 @@ def ended_runs(name: str, trials: Sequence[FrozenTrial], is_fresh: bool) -> list
     for trial in (trial for trial in trials if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)):
         loss, notes = math.inf if trial.value is None else trial.value, trial.user_attrs
         outcome = "pruned" if trial.state == TrialState.PRUNED else "finished" if loss < math.inf else "diverged"
+        outcome = "invalid" if "problem" in notes else outcome
         seconds = trial.duration.total_seconds() if trial.duration else 0.0
-        runs.append(SearchRun(name, trial.number, notes["settings"], notes["seed"], is_fresh, outcome, loss, seconds))
+        facts = notes["settings"], notes["seed"], is_fresh, outcome, loss, seconds, notes.get("problem")
+        runs.append(SearchRun(name, trial.number, *facts))
     return runs
 
 
@@ -39,6 +42,7 @@ def sweep_size(trials: int) -> int:
 def choose_settings(candidate: Candidate, trial: Trial, slot: int, trials: int) -> dict[str, Any]:
     """`slot` is the run's place among the `trials` that its optimizer gets."""
     settings: dict[str, Any] = {}
+    trial.study.sampler = optuna.samplers.PartialFixedSampler(_choices_due(candidate.space, slot), trial.study.sampler)
     for key, values in candidate.space.items():
         if isinstance(values, SearchRange):
             if key == LR and candidate.lr_may_grow:
@@ -54,6 +58,18 @@ def choose_settings(candidate: Candidate, trial: Trial, slot: int, trials: int) 
         else:  # by number, since a choice may be a list
             settings[key] = values[trial.suggest_categorical(key, range(len(values)))]
     return settings
+
+
+def _choices_due(space: Mapping[str, Values], slot: int) -> dict[str, int]:
+    """The numbers of the choices that are not left to the sampler, which would repeat some and never try others."""
+    if (count := combinations_of(space)) is None:
+        return {key: slot for key, values in space.items() if isinstance(values, list) and slot < len(values)}
+    # Strides of about the golden ratio reach every combination once, and spread any first few evenly.
+    stride = next(size for size in itertools.count(count * 618 // 1000) if math.gcd(size, count) == 1)
+    rest, due = slot * stride % count, {}
+    for key, values in space.items():
+        rest, due[key] = divmod(rest, len(values))
+    return due
 
 
 def _lr_range(usual: SearchRange, trials: Sequence[FrozenTrial], slot: int, sweep: int) -> SearchRange:
@@ -91,15 +107,21 @@ def loss_of(objective: Objective, recipe: Recipe, seed: int, trial: Trial) -> fl
     except (FloatingPointError, TooManySkipsError):
         return math.inf
     finally:
-        losses.close()  # type: ignore[attr-defined]
+        losses.close()
     if loss is None:
         raise TypeError("the objective must give a loss, but it yielded none")
     return loss
 
 
-def _losses(objective: Objective, recipe: Recipe, seed: int) -> Iterator[float]:
-    result = objective(recipe, seed)
-    for loss in result if isinstance(result, Iterator | list) else [result]:
+def _losses(objective: Objective, recipe: Recipe, seed: int) -> Generator[float, None, None]:
+    for loss in _yielded_then_returned(objective(recipe, seed)):
         if not isinstance(loss, SupportsFloat):
             raise TypeError(f"the objective must return or yield a number, but gave {brief(loss)}")
         yield float(loss.detach() if hasattr(loss, "detach") else loss)
+
+
+def _yielded_then_returned(result: Any) -> Iterator[Any]:
+    if not isinstance(result, Iterator):
+        yield result
+    elif (returned := (yield from result)) is not None:  # type: ignore[func-returns-value]
+        yield returned

@@ -8,15 +8,15 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._errors import ConfigError, nearest, under
+from .._errors import ConfigError, fold, nearest, under
 from ..config import reading
 from ..config.flags import Override, parse_overrides
 from ..config.node import SEARCH, Node
 from ..hparams.base import from_data
 from ..hparams.catalog import RegistryCatalog
 from ..recipe import Recipe
-from .candidates import Candidate, candidates_of
-from .section import SearchHparams
+from .candidates import SHRINK, Candidate, candidates_of, field_of
+from .section import SearchHparams, combinations_of
 
 
 class SourceSnapshot(NamedTuple):
@@ -56,16 +56,22 @@ class Search:
         try:
             with under(SEARCH):
                 written = None if node is None else reading.resolved(source.root, node).plain()
-                section = from_data(SearchHparams, {**(written or {}), **changes} if changes else written)
+                is_mapping = isinstance(written, Mapping | None)  # anything else is refused as it is
+                section = from_data(SearchHparams, {**(written or {}), **changes} if is_mapping else written)
                 if section.optimizers and source.root.find("optimizer") is None and not source.section:
                     source = source._replace(overrides=[*parse_overrides({"optimizer": "adamw"}), *source.overrides])
             self.source = source
             Recipe._from_reading(source.read({}))  # for its errors and warnings
             with under(SEARCH):
-                self.candidates = candidates_of(source.recipe, section.optimizers, section.values)
+                self.candidates = candidates_of(source.recipe, section)
         except ConfigError as error:
             error.place = error.place or (source.root.locate(error.path) if node is not None else None)
             raise
+        varied = (key for candidate in self.candidates for key in candidate.space)
+        searched = {fold(field_of("weight_decay" if key == SHRINK else key)) for key in varied}
+        for key in (".".join(override.path) for override in source.overrides):
+            if fold(field_of(key)) in searched:
+                warnings.warn(f"the search replaces the {key} that you gave. To keep it, set `space`", stacklevel=4)
         self.trials, self.seeds = section.trials, section.seeds
         self.seed, self.name = 0, ""
         self.beside_recipes: dict[str, Any] = {}
@@ -84,7 +90,8 @@ class Search:
         self.name = f"{folder_name[:100]}-{digest[:12]}"
 
     def trials_of(self, candidate: Candidate) -> int:
-        return self.trials if candidate.space else 1  # with nothing to vary, all would be the same run
+        """No more than there are combinations, since a further one would repeat a run."""
+        return min(self.trials, combinations_of(candidate.space) or self.trials)
 
     @property
     def runs(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, Optional
 
 from .._decode import as_list, decode
 from .._errors import ConfigError, brief, choose, fold, under
+from .._numbers import plain
 from ..hparams.base import CheckedHparams, described
 
 AUTO = "auto"
@@ -38,6 +40,11 @@ class SearchRange(NamedTuple):
 
 
 Values = SearchRange | list[Any] | str  # the text is `AUTO`
+
+
+def combinations_of(space: Mapping[str, Values]) -> int | None:
+    """How many different settings there are, or None if a range makes them endless."""
+    return math.prod(map(len, space.values())) if all(isinstance(values, list) for values in space.values()) else None
 
 
 @dataclass
@@ -96,7 +103,10 @@ def _read_values(given: Any) -> Values:
     if isinstance(given, str) and fold(given) == AUTO:
         return AUTO
     if isinstance(given, list | tuple) and given:
-        return list(given)
+        try:
+            return json.loads(json.dumps(plain(given)))  # as they will come back from the database
+        except TypeError as error:
+            raise ConfigError(f"a choice is a number, a text, or a list or mapping of them: {error}") from None
     if not isinstance(given, Mapping) or len(given) != 1:
         raise ConfigError(f"{_HOW_TO_WRITE}; got {brief(given)}")
     ((kind, ends),) = given.items()

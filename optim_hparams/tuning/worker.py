@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import zlib
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import optuna
 from optuna.trial import Trial, TrialState
 
+from .._errors import ConfigError
 from .candidates import Candidate
 from .result import SearchRun, best_of
 from .runs import Objective, choose_settings, ended_runs, loss_of, sweep_size
@@ -17,6 +19,7 @@ from .search import Search
 from .store import give_up_dead_runs, slots_of, this_worker
 
 _POLL_SECONDS = 0.5
+_FRESH = "seeds of run "  # in a study's name, before the number of the trial that it repeats
 _KEPT_PERCENT = 75  # a run is hopeless if it is worse than this share of the finished ones were at the same point
 
 
@@ -53,12 +56,23 @@ class Worker:
         for candidate in self._search.candidates:
             stages.append(stage := _Phase(candidate, self._study(candidate.name), self._search.trials_of(candidate)))
             if len(runs := stage.ended()) >= stage.budget and (best := best_of(runs)):
-                study = self._study(candidate.name, f"seeds of run {best.number}")
+                study = self._study(candidate.name, f"{_FRESH}{best.number}")
                 stages.append(_Phase(candidate, study, self._search.seeds, best))
         return stages
 
     def ended_runs(self) -> list[SearchRun]:
         return [run for stage in self._stages() for run in stage.ended()]
+
+    def superseded_runs(self) -> list[SearchRun]:
+        """The fresh runs of settings that were the best only until `trials` was raised."""
+        current = {stage.study.study_name for stage in self._stages()}
+        others, runs = sorted(set(optuna.get_all_study_names(self._storage)) - current), []
+        for candidate in self._search.candidates:
+            for name in others:
+                if name.startswith(f"{self._search.name}/{candidate.name}/{_FRESH}"):
+                    trials = optuna.load_study(study_name=name, storage=self._storage).get_trials(deepcopy=False)
+                    runs += ended_runs(candidate.name, trials, is_fresh=True)
+        return runs
 
     def work(self, objective: Objective, after_each: Callable[[], bool]) -> None:
         """Until the search is complete, or `after_each` says to stop. The optimizers take turns."""
@@ -88,7 +102,12 @@ class Worker:
                 settings, seed = stage.repeats.settings, search.seed + 1 + slot
             trial.set_user_attr("settings", settings)
             trial.set_user_attr("seed", seed)
-            return loss_of(objective, stage.candidate.recipe(settings), seed, trial)
+            try:
+                recipe = stage.candidate.recipe(settings)
+            except ConfigError as error:  # each setting has been checked alone, but they may not go together
+                trial.set_user_attr("problem", error.problem)
+                return math.inf
+            return loss_of(objective, recipe, seed, trial)
 
         trials = study.get_trials(deepcopy=False)
         # By the runs that count, so that a search which was stopped goes on as it would have.

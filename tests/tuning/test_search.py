@@ -114,7 +114,68 @@ def test_a_decay_that_is_not_searched_keeps_its_shrink():
         {"optimizer": {"adamw": {"lr": 1e-3, "weight_decay": 0.1}}}, optimizers="adamw, lion, decoupled_adamw"
     )
     decays = [candidate.recipe({"lr": 1e-4}).optimizer.weight_decay for candidate in found.values()]
-    assert decays == [0.1, 1.0, 1e-4]
+    assert decays == [1.0, 1.0, 1e-4]
+    for search in ({}, {"optimizers": ["adamw"]}):
+        alone = candidates({"optimizer": {"adamw": {"lr": 1e-3, "weight_decay": 0.1}}}, **search)["adamw"]
+        assert alone.recipe({"lr": 1e-4}).optimizer.weight_decay == 0.1
+
+
+def optimizers_of(candidate):
+    return {name: planned.optimizer for name, planned in candidate.recipe({}).plan(mlp()).items()}
+
+
+@pytest.mark.parametrize("source", [{"optimizer": "muon"}, ROOT / "yamls/muon.yaml"])
+def test_muon_has_no_part_in_the_other_optimizers_runs(source):
+    for name, candidate in candidates(source, optimizers=["adamw", "lion"]).items():
+        assert set(optimizers_of(candidate).values()) == {name}
+
+
+def test_an_optimizer_that_a_rule_names_becomes_the_main_one_too():
+    rules = {"first": {"match": "0.*", "optimizer": {"sgd": {"lr": 0.1}}}}
+    found = candidates({"optimizer": "adamw", "param_groups": {"rules": rules}}, optimizers=["adamw", "sgd"])
+    for name, candidate in found.items():
+        assert (optimizers_of(candidate)["0.weight"], optimizers_of(candidate)["2.weight"]) == ("sgd", name)
+
+
+@pytest.mark.parametrize(("key", "multiplier"), [("lr", "lr_mult"), ("weight_decay", "wd_mult")])
+def test_a_rules_own_value_is_refused_for_another_optimizer_and_a_multiplier_serves(key, multiplier):
+    def source(**settings):
+        return {"optimizer": "adamw", "param_groups": {"rules": {"first": {"match": "0.*", **settings}}}}
+
+    with pytest.raises(ConfigError, match=f"rule 'first' suits adamw, and would not suit lion.*`{multiplier}`"):
+        candidates(source(**{key: 0.1}), optimizers=["adamw", "lion"])
+    plan = candidates(source(**{multiplier: 10}), optimizers=["adamw", "lion"])["lion"].recipe({}).plan(mlp())
+    assert getattr(plan["0.weight"], key) == pytest.approx(10 * getattr(plan["2.weight"], key))
+
+
+def test_a_fixed_field_is_not_searched():
+    optimizers = ["adamw", {"sgd": {"lr": 0.05}}, {"lion": {"weight_decay": 0, "betas": [0.8, 0.9]}}]
+    found = candidates({}, optimizers=optimizers, space={"lr": "auto", "weight_decay": "auto", "beta2": [0.95, 0.99]})
+    assert [list(each.space) for each in found.values()] == [["lr", "shrink", "beta2"], ["shrink"], ["lr"]]
+    assert found["sgd"].recipe({"shrink": 1e-4}).optimizer.lr == 0.05
+    assert found["lion"].recipe({"lr": 1e-3}).optimizer.weight_decay == 0
+
+
+@pytest.mark.parametrize("source", [{"optimizer": "adamw"}, {"optimizer": "muon"}, ROOT / "yamls/muon.yaml"])
+def test_a_decay_for_muon_reaches_the_adamw_beside_it(source):
+    candidate = candidates(source, optimizers=["muon"], space={"weight_decay": [0, 0.3]})["muon"]
+    plan = candidate.recipe({"weight_decay": 0.3}).plan(mlp())
+    assert {(plan[name].optimizer, plan[name].weight_decay) for name in plan if "weight" in name} >= {
+        ("muon", 0.3),
+        ("adamw", 0.3),
+    }
+
+
+@pytest.mark.parametrize("key", ["base", "optimizer.adamw.lr"])
+def test_a_key_that_would_miss_a_rival_is_refused(key):
+    source = {"base": 1e-3, "optimizer": {"adamw": {"lr": "${base}"}}}
+    with pytest.raises(ConfigError, match="with lion, it reaches only the optimizer that this one replaces"):
+        candidates(source, optimizers=["adamw", "lion"], space={key: [1e-4, 1e-2]})
+
+
+def test_an_override_that_the_search_replaces_is_warned_of():
+    with pytest.warns(UserWarning, match="the search replaces the lr that you gave"):
+        read_search({"optimizer": "adamw"}, ["--lr", "0.005"])
 
 
 def test_a_key_of_the_file_that_a_reference_reads():
@@ -141,6 +202,7 @@ def test_a_key_of_the_file_that_a_reference_reads():
         ("space: {beta2: {range: [0.9, 1.5]}}", "with adamw, "),
         ("space: {scheduler.t_warmup: {range: [1ep, 10%]}}", "the same unit"),
         ("space: {scheduler.t_warmup: [1, 2]}", "there is no scheduler"),
+        ("{optimizers: [{sgd: {lr: 1}}], space: {lr: auto}}", "fixes it for every optimizer"),
         ("space: {optimizer: [sgd]}", "under `optimizers`"),
     ],
 )

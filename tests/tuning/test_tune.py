@@ -2,8 +2,10 @@
 
 import csv
 import importlib.util
+import itertools
 import math
 
+import numpy as np
 import pytest
 
 from optim_hparams import ConfigError, Recipe, tune
@@ -70,6 +72,7 @@ def test_if_all_diverge_there_is_no_winner(tmp_path, capsys):
     assert "no winner" in capsys.readouterr().out
 
 
+@pytest.mark.filterwarnings("ignore:.*edge of its range")
 def test_hopeless_runs_are_stopped_early_but_never_the_fresh_ones(tmp_path):
     lengths = []
 
@@ -79,7 +82,7 @@ def test_hopeless_runs_are_stopped_early_but_never_the_fresh_ones(tmp_path):
             lengths[-1] += 1
             yield (len(lengths) > 3) * 10 + 1 / (epoch + 1)
 
-    result = tune(ADAMW, curve, tmp_path, search={"space": {"beta1": [0.8, 0.9]}})
+    result = tune(ADAMW, curve, tmp_path, search={"space": {"beta1": {"range": [0.8, 0.9]}}})
     assert lengths == [9, 9, 9, 4, 4, 4, 9, 9]
     assert [run.outcome for run in result.runs].count("pruned") == 3
 
@@ -113,12 +116,64 @@ def test_a_folder_that_belongs_to_something_else_is_refused(tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.glob("search/*")}
 
 
-@pytest.mark.parametrize(
-    "objective", [lambda recipe, seed: None, lambda recipe, seed: iter([]), lambda recipe, seed: "1"]
-)
+@pytest.mark.parametrize("objective", [lambda *_: None, lambda *_: iter([]), lambda *_: "1", lambda *_: [0.3, 0.9]])
 def test_an_objective_that_gives_no_loss(objective, tmp_path):
     with pytest.raises(TypeError, match="the objective must"):
         tune(ADAMW, objective, tmp_path)
+
+
+def test_what_a_generator_returns_is_its_result(tmp_path):
+    def curve(recipe, seed):
+        yield 5.0
+        return 2.0
+
+    assert {run.loss for run in tune(ADAMW, curve, tmp_path, search={"space": {"beta1": [0.9]}}).runs} == {2.0}
+
+
+def trials_in(result, *keys):
+    return [tuple(run.settings[key] for key in keys) for run in result.runs if not run.is_fresh]
+
+
+def test_every_combination_of_choices_runs_once_however_the_budget_grows(tmp_path):
+    space = {"lr": [1e-4, 2e-3, 1e-2, 0.1], "beta1": [0.8, 0.9]}
+    first = trials_in(tune(ADAMW, bowl, tmp_path, search={"space": space, "trials": 4}), "lr", "beta1")
+    assert len(set(first)) == 4 and {lr for lr, _ in first} == set(space["lr"])
+    whole = trials_in(tune(ADAMW, bowl, tmp_path, search={"space": space, "trials": 12}), "lr", "beta1")
+    assert sorted(whole) == list(itertools.product(*space.values()))
+
+
+@pytest.mark.filterwarnings("ignore:.*edge of its range")
+def test_beside_a_range_each_choice_is_tried(tmp_path):
+    space = {"lr": "auto", "beta1": [0.5, 0.6, 0.7, 0.8, 0.85, 0.9]}
+    assert sorted(trials_in(tune(ADAMW, bowl, tmp_path, search={"space": space}), "beta1")) == [*zip(space["beta1"])]
+
+
+def test_choices_may_be_tuples_and_numpys_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "plot_search", PLOT)
+    space = {"betas": [(0.9, 0.99), (0.9, 0.95)], "clip": list(np.arange(1, 2))}
+    result = tune(ADAMW, lambda recipe, seed: recipe.optimizer.betas[1], tmp_path, search={"space": space})
+    assert (list(result.best.optimizer.betas), result.best.clip.threshold) == ([0.9, 0.95], 1)
+
+
+def test_settings_that_do_not_go_together_are_passed_over_with_a_warning(tmp_path):
+    search = {"optimizers": ["sgd"], "space": {"nesterov": [True, False], "momentum": [0, 0.9]}}
+    with pytest.warns(UserWarning, match="sgd's settings do not go together.*momentum"):
+        result = tune(ADAMW, bowl, tmp_path, search=search)
+    assert [run.settings for run in result.runs if run.outcome == "invalid"] == [{"nesterov": True, "momentum": 0}]
+    assert len(rows_of(tmp_path)) == 4 + 2 and result.best is not None
+
+
+@pytest.mark.filterwarnings("ignore:.*edge of its range")
+def test_a_larger_budget_loses_neither_earlier_runs_nor_a_sound_winner(tmp_path, capsys):
+    def unsteady_beyond_the_sweep(recipe, seed):
+        return math.nan if seed and recipe.optimizer.lr != 1e-3 else bowl(recipe, seed)
+
+    before = tune(ADAMW, unsteady_beyond_the_sweep, tmp_path, search={"trials": 1})
+    after = tune(ADAMW, unsteady_beyond_the_sweep, tmp_path, search={"trials": 12})
+    assert after.best == before.best == Recipe.load(tmp_path / "best.yaml")
+    fresh = [row["outcome"] for row in rows_of(tmp_path) if row["stage"] == "fresh seed"]
+    assert sorted(fresh) == ["diverged"] * 2 + ["finished"] * 2
+    assert "resuming, with 3 of the runs ended already" in capsys.readouterr().err
 
 
 def test_text_stays_text_in_the_table(tmp_path):
