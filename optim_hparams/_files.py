@@ -17,8 +17,8 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    target = Path(os.path.realpath(path))  # through a link, as a plain write would go
+def atomic_write(path: str | os.PathLike[str], follow_link: bool = True) -> Iterator[BinaryIO]:
+    target = Path(os.path.realpath(path) if follow_link else path)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "wb") as stream:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import os
 import pickle
 import uuid
+import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,8 +27,10 @@ from ._files import atomic_write
 
 EntryPath = tuple[Any, ...]  # the keys and indices that led to a value in what was saved
 
+_KEYS = "<keys>"  # in a dict, its real keys
+
 METADATA = ".metadata"
-PART_PREFIX = "data-"  # of the subfolders that hold the tensors
+PART_PREFIX = "optim-hparams-"  # of the subfolders that hold the tensors. A later save deletes them
 
 
 class Folder:
@@ -71,10 +75,24 @@ class Folder:
         try:
             planner.set_up_planner(values, self.metadata, is_coordinator=True)
             self._reader.set_up_storage_reader(self.metadata, is_coordinator=True)
-            self._reader.read_data(planner.create_local_plan(), planner).wait()
+            plan = planner.create_local_plan()
+            for item in plan.items:
+                self._check_sums(item.storage_index)
+            self._reader.read_data(plan, planner).wait()
         except Exception as error:
             raise CheckpointError(f"{self.path} is damaged: {type(error).__name__}: {error}") from None
         return {path: values[flat_key(path)] for path in targets}
+
+    def _check_sums(self, index: Any) -> None:
+        """Each entry is a zip archive from `torch.save`, whose checksums torch itself does not read."""
+        place = self.metadata.storage_data[index]
+        with open(self.path / place.relative_path, "rb") as stream:
+            stream.seek(place.offset)
+            entry = io.BytesIO(stream.read(place.length))
+        if zipfile.is_zipfile(entry):  # a writer may also compress entries, or leave the checksums at 0
+            with zipfile.ZipFile(entry) as archive:
+                if any(member.CRC for member in archive.infolist()) and archive.testzip() is not None:
+                    raise ValueError(f"the bytes of {index.fqn!r} do not match their checksum")
 
 
 def flat_key(path: EntryPath) -> str:
@@ -91,6 +109,22 @@ def nested(values: Mapping[EntryPath, Any]) -> Any:
     if inner and all(isinstance(key, int) for key in inner):  # the keys of a dict have all become text
         return [nested(inner.get(index, {})) for index in range(max(inner) + 1)]
     return {key: nested(entries) for key, entries in inner.items()}
+
+
+def with_keys_noted(value: Any) -> Any:
+    """torch's `save` turns a dict's keys into text, and drops an empty dict. `with_real_keys` undoes both."""
+    if isinstance(value, Mapping):
+        is_kept = value and all(isinstance(key, str) for key in value)
+        items = {str(key): with_keys_noted(item) for key, item in value.items()}
+        return items if is_kept else {**items, _KEYS: tuple(value)}
+    return list(map(with_keys_noted, value)) if type(value) is list else value
+
+
+def with_real_keys(value: Any) -> Any:
+    if type(value) is dict:
+        keys = {key: str(key) for key in value[_KEYS]} if _KEYS in value else {key: key for key in value}
+        return {key: with_real_keys(value[text]) for key, text in keys.items()}
+    return list(map(with_real_keys, value)) if type(value) is list else value
 
 
 def new_part() -> str:
@@ -123,5 +157,5 @@ def with_part(whole: Metadata | None, part: Path) -> Metadata:
 
 def publish(metadata: Metadata, folder: Path) -> None:
     """Readers find everything through this one file, so they see the old checkpoint or the new."""
-    with atomic_write(folder / METADATA) as stream:
+    with atomic_write(folder / METADATA, follow_link=False) as stream:  # a link leads to another checkpoint's
         pickle.dump(metadata, stream)

@@ -19,7 +19,17 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.optim import Optimizer
 
 from .._errors import CheckpointError, brief
-from .._folders import PART_PREFIX, EntryPath, Folder, nested, new_part, publish, with_part
+from .._folders import (
+    PART_PREFIX,
+    EntryPath,
+    Folder,
+    nested,
+    new_part,
+    publish,
+    with_keys_noted,
+    with_part,
+    with_real_keys,
+)
 from .._signals import uninterrupted
 from .._torch import is_flattened_by_fsdp1
 from ..migrate.state_dicts import is_our_scheduler
@@ -27,6 +37,9 @@ from ..params.naming import listing, without_wrappers
 from ..params.sharding import is_distributed, is_dtensor
 from ..schedules.progress import Progress
 from .format import Group, distinct_groups
+
+_SECTIONS = {"model", "optimizer", "scheduler"}
+_OF_THE_FIRST_GROUP = ("norm_window", "skips_in_a_row")
 
 
 def save_checkpoint(
@@ -46,21 +59,48 @@ def save_checkpoint(
     # In a tuple, a value comes back as it was. Otherwise torch would turn its keys to text, and drop what is empty.
     others = {key: value for key, value in saved["state"].items() if key not in name_of}
     of_optimizer = {key: (value,) for key, value in {**saved, "other_state": others}.items()}
-    of_optimizer["state"] = {name_of[key]: state for key, state in saved["state"].items() if key in name_of}  # type: ignore[assignment]
+    states = {name_of[key]: with_keys_noted(state) for key, state in saved["state"].items() if key in name_of and state}
+    of_optimizer["state"] = states  # type: ignore[assignment]
 
     of_ranks = _from_all_ranks((os.path.abspath(folder), new_part(), groups, _unshared_names(optimizer, names)))
     _refuse_clashes(of_ranks)
     of_optimizer["param_groups"] = list({tuple(g["params"]): g for _, _, gs, _ in of_ranks for g in gs}.values())  # type: ignore[assignment]
-    entries = {"model": get_model_state_dict(model), "optimizer": of_optimizer}
+    weights = _together(lambda: _weights_of(model))
+    entries = {"model": {name: with_keys_noted(value) for name, value in weights.items()}, "optimizer": of_optimizer}
     if scheduler is not None:
         progress = scheduler.state_dict()
         entries["scheduler"] = progress if is_our_scheduler(progress) else (progress,)
 
-    part = Path(folder, of_ranks[0][1])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")
-        dcp.save(entries, checkpoint_id=part)
-    _together(lambda: _replace_earlier_saves(part) if not is_distributed() or dist.get_rank() == 0 else None)
+    part, is_first_rank = Path(folder, of_ranks[0][1]), not is_distributed() or dist.get_rank() == 0
+    _together(lambda: _prepare_folder(part.parent) if is_first_rank else None)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.save(entries, checkpoint_id=part)
+    except dcp.CheckpointException as failed:  # all ranks get it, but `except Exception` would not catch it
+        shutil.rmtree(part, ignore_errors=True)
+        raise next(iter(failed.failures.values()))[0] from failed
+    _together(lambda: _replace_earlier_saves(part) if is_first_rank else None)
+
+
+def _weights_of(model: nn.Module) -> dict[str, Any]:
+    weights = get_model_state_dict(model)
+    holders = Counter(map(without_wrappers, weights))
+    if alike := [name for name in weights if holders[without_wrappers(name)] > 1]:
+        problem = "differ only by what a wrapper would add, so a checkpoint cannot tell them apart"
+        raise ValueError(f"the model's {listing(alike)} {problem}. Rename one, or use `torch.save`")
+    return weights
+
+
+def _prepare_folder(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        others = {path[0] for path in Folder(folder).entries} - _SECTIONS
+    except CheckpointError:  # there is no whole checkpoint to lose
+        return
+    if others:
+        problem = f"has {listing(sorted(others))} in its checkpoint, which this save would erase"
+        raise ValueError(f"{folder} {problem}. Choose another folder")
 
 
 def _unshared_names(optimizer: Any, names: Mapping[Tensor, str]) -> set[str]:
@@ -89,7 +129,7 @@ def _replace_earlier_saves(part: Path) -> None:
     publish(with_part(None, part), part.parent)
     for earlier in part.parent.glob(PART_PREFIX + "[0-9a-f]" * 12):
         if earlier != part:
-            shutil.rmtree(earlier)
+            earlier.unlink() if earlier.is_symlink() else shutil.rmtree(earlier)
     for file in part.parent.glob("__*_*.distcp"):  # torch's own `save` writes these
         file.unlink()
 
@@ -109,7 +149,7 @@ def load_checkpoint(
     Raises:
         ValueError: If the checkpoint is damaged, newer, or not this run's.
     """
-    live_weights = get_model_state_dict(model)
+    live_weights = _together(lambda: _weights_of(model))
     on_any_rank = set(itertools.chain(*_from_all_ranks(list(map(without_wrappers, live_weights)))))
 
     def read() -> tuple[dict[str, Any], dict[str, Any], Any]:
@@ -144,7 +184,7 @@ def _read_weights(saved: Folder, live: Mapping[str, Any], on_any_rank: set[str])
             raise CheckpointError(f"{saved.path} has {path[1]!r} in the shape {found}, not {tuple(weight.shape)}")
     for path, value in saved.read(targets).items():
         inner[name_at[path[:2]]][path[2:]] = value
-    return {name: nested(values) for name, values in inner.items()}
+    return {name: with_real_keys(nested(values)) for name, values in inner.items()}
 
 
 def _to_fill(saved: Folder, path: EntryPath, param: Any) -> Any:
@@ -160,8 +200,13 @@ def _to_fill(saved: Folder, path: EntryPath, param: Any) -> Any:
 def _read_scheduler(saved: Folder, scheduler: Any) -> Any:
     values = saved.read(path for path in saved.entries if path[0] == "scheduler")
     progress = _unpacked(nested(values)["scheduler"])
-    if is_our_scheduler(scheduler.state_dict()):
+    if is_our_scheduler(live := scheduler.state_dict()):
         Progress.read(progress)
+    elif isinstance(progress, Mapping):  # its own load would take any keys, or fail when all else has changed
+        ours, theirs = ({key for key in side if not str(key).startswith("_")} for side in (live, progress))
+        if ours - theirs and theirs - ours:  # another release of the same class only has more keys, or fewer
+            lacking = listing(sorted(ours - theirs))
+            raise CheckpointError(f"the scheduler in {saved.path} is no {type(scheduler).__name__}: it lacks {lacking}")
     return progress
 
 
@@ -185,11 +230,15 @@ def _read_optimizer(saved: Folder, optimizer: Optimizer, model: nn.Module) -> di
     of_states = {path: place for path, place in paths.items() if place[0] == "state" and place[1] in number_of}
     targets = {path: _to_fill(saved, path, params[number_of[place[1]]]) for path, place in of_states.items()}
     states = nested({of_states[path][1:]: value for path, value in saved.read(targets).items()})
-    state = {number_of[key]: value for key, value in states.items()} | _unpacked(rest.pop("other_state", ({},)))
+    state = {number_of[key]: with_real_keys(value) for key, value in states.items()}
+    state |= _unpacked(rest.pop("other_state", ({},)))
 
     if names and not number_of:
         raise CheckpointError(f"{saved.path} has the state of {listing(list(found))}, and of no parameter of this run")
     groups = _in_live_order(optimizer, lambda param: found.get(names[param], [None])[0])
+    if groups and found:  # another group may be the first now
+        first = next(iter(found.values()))[0]
+        groups[0] |= {key: first[key] for key in _OF_THE_FIRST_GROUP if key in first}
     return {**{key: _unpacked(value) for key, value in rest.items()}, "state": state, "param_groups": groups}
 
 

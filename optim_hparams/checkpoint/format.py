@@ -12,35 +12,34 @@ from torch import Tensor
 from .._errors import brief
 from .._nested import list_of
 from ..migrate.state_dicts import FORMAT_VERSION, upgraded_group
-from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_keys, eight_bit_names
+from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_names
 from ..params.naming import listing
 from ..schedules.fields import UNSCHEDULED
 
 MEMBER_EXTRAS = "members"  # for what another library's optimizer saves beside `state` and `param_groups`
+# For each shape of 8-bit codes that are not contiguous, their dimensions in memory. Blocks follow that order, and
+# distributed checkpoints keep no strides.
+CODE_ORDERS = "code_orders"
 
 Group = dict[str, Any]
 
 
 def tags_for(rule: str) -> Group:
     """What every group of ours has from the start."""
-    return {"rule": rule, "format_version": FORMAT_VERSION, "skipped_steps": 0, "state_forms": ()}
+    return {"rule": rule, "format_version": FORMAT_VERSION, "skipped_steps": 0, "state_forms": (), CODE_ORDERS: ()}
 
 
 def forms_in(states: Iterable[Any]) -> tuple[str, ...]:
-    """The ways in which large states are held: `exp_avg` as floats, say, or as codes with their order in memory.
+    """The ways in which large states are held: `exp_avg` as floats, say, or as codes.
 
-    Distributed checkpoints fill whatever tensors they are given, and keep no order. This shows if they were the right
-    ones.
+    Distributed checkpoints fill whatever tensors they are given. This shows if they were the right ones.
     """
     forms = set()
     for state in (state for state in states if isinstance(state, Mapping)):
         for key, value in state.items():
             if isinstance(value, Tensor) and value.numel() >= LEAST_FOR_8_BITS and value.is_floating_point():
                 forms.add(str(key))
-        for name in eight_bit_names(state):
-            if isinstance(codes := state[eight_bit_keys(name)[0]], Tensor):
-                order = "" if codes.is_contiguous() else f" in the order {codes.dim_order()}"
-                forms.add(f"{name} as 8-bit codes{order}")
+        forms |= {f"{name} as 8-bit codes" for name in eight_bit_names(state)}
     return tuple(sorted(forms))
 
 
@@ -72,15 +71,22 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str)
 
 
+def _is_shape_with_order(pair: Any) -> bool:
+    is_pair = list_of(list_of(_is_count))(pair) and len(pair) == 2
+    return is_pair and sorted(pair[1]) == list(range(len(pair[0])))
+
+
 # A group's own settings are checked by its optimizer.
 _BOOKKEEPING: dict[str, tuple[Callable[[Any], bool], str]] = {
     "params": (list_of(lambda key: _is_count(key) or _is_text(key)), "a list of numbers or names"),
     "param_names": (list_of(_is_text), "a list of names"),
     "rule": (_is_text, "a name"),
     "state_forms": (list_of(lambda form: _is_text(form) and bool(form.strip())), "a list of texts"),
+    CODE_ORDERS: (list_of(_is_shape_with_order), "a list of shapes, each with an order of its dimensions"),
     "decay_style": (_is_text, "a name"),
     "lr": (lambda value: value is None or _is_size(value), "a number"),  # some optimizers have none
     "initial_lr": (lambda value: value is None or _is_size(value), "a number"),
+    "ema_decay": (lambda value: value is None or _is_size(value), "a number"),
     "decay_lr": (_is_size, "a number"),
     "skipped_steps": (_is_count, "a count"),
     "skips_in_a_row": (_is_count, "a count"),

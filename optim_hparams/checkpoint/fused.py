@@ -38,7 +38,7 @@ from ..params.state import (
 )
 from ..schedules.fields import UNSCHEDULED, unscheduled
 from ..step.binding import Method
-from .format import Group
+from .format import CODE_ORDERS, Group
 from .restorer import LoadRequest, Restorer, SavedGroup, Staged, StateMismatch
 
 # Another library's groups may lack these, and the add-ons.
@@ -185,6 +185,7 @@ class FusedRestorer(Restorer):
             if held and is_add_on and name == COMPENSATION and settings["storage"].rounding != "kahan":
                 request.notes.append("the checkpoint's Kahan compensation is dropped, since rounding is not 'kahan'")
             elif held and not has_fallen_behind:
+                held = _with_saved_order(name, held, group)
                 _check_saved(name, held, param, state_shape(layout, param.shape, settings))
                 state |= self._placed(name, layout, param, held, settings)
         for name in rest.keys() - {"step"}:
@@ -255,6 +256,18 @@ class FusedRestorer(Restorer):
         if restored := next((group | new for group, new in pairs if once.keys() & new.keys()), None):
             for new in staged.groups:
                 new.update({key: restored[key] for key in (*once, *self._shared)})
+
+
+def _with_saved_order(name: str, held: Group, group: Group) -> Group:
+    """Lay the codes out in memory as they were saved, so that each block meets its own scale."""
+    key = eight_bit_keys(name)[0]
+    if CODE_ORDERS not in group or type(codes := held.get(key)) is not Tensor:
+        return held
+    orders = (order for shape, order in group[CODE_ORDERS] if tuple(shape) == codes.shape)
+    order = tuple(next(orders, range(codes.ndim)))
+    if codes.permute(order).is_contiguous():
+        return held
+    return {**held, key: torch.empty_permuted(codes.shape, order, dtype=codes.dtype, device=codes.device).copy_(codes)}
 
 
 def _check_saved(name: str, held: Mapping[str, Any], param: Tensor, shape: tuple[int, ...]) -> None:

@@ -20,7 +20,7 @@ from ..params.state import STORAGE_KEYS
 from ..schedules.fields import UNSCHEDULED, base_of, set_base, unscheduled, value_of
 from ..step.pending import skipped_steps
 from .buffers import take_buffer_averages
-from .format import Group, saved_groups_of
+from .format import CODE_ORDERS, Group, saved_groups_of
 from .matching import Match, Saved, match_params
 from .restorer import LoadRequest, Restorer, SavedGroup, Staged, StateMismatch
 
@@ -28,7 +28,7 @@ from .restorer import LoadRequest, Restorer, SavedGroup, Staged, StateMismatch
 _NEVER_RESTORED = (
     "params", "param_names", "format_version", "rule", "skipped_steps", "foreach", "fused", "capturable",
     "differentiable", "clip", "backend", "nonfinite", "max_skips", "name", "norm_window",
-    "skips_in_a_row", "state_forms", *STORAGE_KEYS,
+    "skips_in_a_row", "state_forms", CODE_ORDERS, *STORAGE_KEYS,
 )  # fmt: skip
 
 _MOST_REASONS = 10

@@ -19,25 +19,37 @@ from ..params.eight_bit import eight_bit_keys, eight_bit_names
 from ..params.pinned import apart_from_its_slab
 from ..params.sharding import is_dtensor
 from ..params.state import as_floats
-from .format import MEMBER_EXTRAS, Group, forms_in
+from .format import CODE_ORDERS, MEMBER_EXTRAS, Group, forms_in
+
+Order = tuple[int, ...] | None  # of a tensor's dimensions in memory, or None if it is contiguous
 
 
 def fused_checkpoint(optimizer: Optimizer) -> dict[str, Any]:
-    states = {key: _without_slabs(_to_save(state, key), key) for key, state in optimizer.state.items()}
+    states = {key: as_stored(state) for key, state in optimizer.state.items()}
     for group in optimizer.param_groups:
-        group["state_forms"] = forms_in(map(states.get, group["params"]))
+        orders: dict[torch.Size, Order] = {}
+        params = [param for param in group["params"] if isinstance(states.get(param), Mapping)]
+        states.update({param: _without_slabs(_to_save(states[param], param, orders), param) for param in params})
+        group["state_forms"] = forms_in(map(states.get, params))
+        group[CODE_ORDERS] = tuple((tuple(shape), order) for shape, order in orders.items() if order is not None)
     bare = Optimizer.__new__(Optimizer)  # for torch's packing, without the optimizer's hooks
     bare.__setstate__({"defaults": {}, "state": states, "param_groups": optimizer.param_groups})
     return bare.state_dict()
 
 
-def _to_save(state: Any, param: Any) -> Any:
-    """8-bit blocks follow each rank's shard, so they cannot be cut anew. bf16 holds the same values exactly."""
-    if not isinstance(state, Mapping) or not (names := eight_bit_names(state := as_stored(state))):
+def _to_save(state: Mapping[str, Any], param: Tensor, orders: dict[torch.Size, Order]) -> Mapping[str, Any]:
+    """Codes whose blocks could not be found again become bf16, which holds the same values exactly.
+
+    Those are the codes of shards, and any whose order is not the one that `orders` has noted for their shape.
+    """
+    if not (names := eight_bit_names(state)):
         return state
     saved = dict(state)
     for name in names:
-        if name in saved or is_dtensor(param) or is_flattened_by_fsdp1(param):  # the first, if floats were assigned
+        codes = saved[eight_bit_keys(name)[0]]
+        order = None if codes.is_contiguous() else codes.dim_order()
+        has_floats, is_shard = name in saved, is_dtensor(param) or is_flattened_by_fsdp1(param)
+        if has_floats or is_shard or orders.setdefault(codes.shape, order) != order:
             saved[name] = as_floats(name, saved, torch.bfloat16)
             for key in eight_bit_keys(name):
                 del saved[key]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import argparse
+import math
+import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ from torch import Tensor
 from .._errors import CheckpointError
 from .._numbers import plain
 from ..migrate.state_dicts import upgraded_group
-from .format import distinct_groups
+from .format import CODE_ORDERS, distinct_groups
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
@@ -27,7 +30,7 @@ def summary_of(path: Path) -> dict[str, Any]:
     if not groups:
         raise CheckpointError(f"{path} holds no optimizer")
     counts = [saved["last_epoch"] for saved in found if "last_epoch" in saved]
-    counts = counts or [saved["step"] for saved in found if isinstance(saved.get("step"), int | float | Tensor)]
+    counts += [saved["step"] for saved in found if isinstance(saved.get("step"), int | float | Tensor)]
     steps = {"steps": int(max(map(float, counts)))} if counts else {}
     return {**steps, "param_groups": list(map(_described, groups))}
 
@@ -39,7 +42,10 @@ def _read(path: Path) -> Any:
         folder = Folder(path)
         return nested(folder.read(at for at in folder.entries if not folder.is_tensor(at) or at[-1] == "step"))
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise CheckpointError(f"cannot read {path}: it is damaged, or holds objects whose loading runs code") from None
     except Exception as error:  # a damaged archive or pickle can raise anything
         raise CheckpointError(f"cannot read {path}: {str(error).partition('. ')[0] or 'it is cut short'}") from None
 
@@ -71,9 +77,10 @@ def _described(group: Mapping[str, Any]) -> dict[str, Any]:
             return list(map(as_data, value))
         if isinstance(value, Tensor):
             return value.tolist()
-        return value if isinstance(value, int | float | None) else str(value)
+        is_json = isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value))
+        return value if is_json else str(value)
 
     first = {key: group[key] for key in ("name", "rule") if key in group}
-    left_out = ("params", "param_names", "norm_window", "state_forms")
+    left_out = ("params", "param_names", "norm_window", "state_forms", CODE_ORDERS)
     settings = {key: value for key, value in plain(dict(group)).items() if key not in left_out and value is not None}
     return as_data({**first, "tensors": len(group.get("params", ())), **settings})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     path, results = Path(args.recipe_file) if isinstance(args.recipe_file, str) else None, {}
     if path and path.is_dir() and (file := recipe_file_in(path)):
         args.recipe_file, results = file, read_run(path).results
-    elif path and (path.is_dir() or path.suffix in SUFFIXES):
+    elif path and (path.is_dir() or path.suffix in SUFFIXES or (path.is_file() and zipfile.is_zipfile(path))):
         if args.recipe_overrides:
             raise ConfigError("a checkpoint takes no overrides")
         return _print(summary_of(path / "optimizer.pt" if (path / "optimizer.pt").is_file() else path), args.json)

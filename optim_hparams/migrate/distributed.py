@@ -18,7 +18,7 @@ import torch
 from .._errors import CheckpointError
 from .._folders import EntryPath, Folder, flat_key, new_part, publish, with_part, write_alone
 from ..compiler.averaging import OF_BUFFER
-from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_keys, encoded_exactly
+from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_keys, eight_bit_names, encoded_exactly
 from ..params.naming import without_wrappers
 from .state_dicts import FORMAT_VERSION, NOT_SAVED, is_our_scheduler, upgraded_scheduler, version_of
 
@@ -116,6 +116,9 @@ class _Upgrade:
                 lacking = [key for key in (*_GROUP_KEYS, *_KEYS_ONCE_FUSED * was_unfused) if key not in group]
                 yield from ((place.of(key), NOT_SAVED) for key in lacking)
                 yield place.of("format_version"), FORMAT_VERSION
+                # The codes that are added here are contiguous. The order of any others is not known.
+                had_codes = any(eight_bit_names(self._keys.get(state, {})) for state, _ in _states_of(place, group))
+                yield place.of("code_orders"), NOT_SAVED if had_codes else ()
                 for index, (state, name) in enumerate(_states_of(place, group)):
                     if state in self._keys:
                         yield from self._for_state(state)

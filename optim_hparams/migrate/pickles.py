@@ -31,7 +31,7 @@ def of_optimizer(saved: Attributes) -> Attributes:
         saved.setdefault("_groups", [group for member in saved["_members"] for group in member.param_groups])
     groups = saved["_groups" if "_members" in saved else "param_groups"]
     for group in (group for group in groups if "format_version" in group):
-        group.update(format_version=FORMAT_VERSION, state_forms=group.get("state_forms", ()))
+        group.update({"state_forms": (), "code_orders": (), **group, "format_version": FORMAT_VERSION})
     if "_options" in saved:
         saved["_options"] = {"offload": False, **saved["_options"]}
         for settings in (saved["defaults"], *groups):

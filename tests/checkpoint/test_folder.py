@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 @pytest.mark.parametrize(
-    "optimizer", [{"adam": {"weight_decay": 0.1, "ema_decay": 0.9}}, "rmsprop_tf", "nadam", "madgrad"]
+    "optimizer", [{"adam": {"weight_decay": 0.1, "ema_decay": 0.9}}, "rmsprop_tf", "nadam", "madgrad", "aggmo"]
 )
 @pytest.mark.parametrize("clip", [None, 1.0])
 def test_parameters_that_never_had_a_gradient(optimizer, clip, tmp_path):
@@ -80,7 +80,7 @@ def test_a_save_that_is_killed_leaves_a_whole_checkpoint(owner, dies_in, tmp_pat
     steps = 3 if dies_in == "rmtree" else 2  # by then the new one has been published
     assert_identical(snapshot(resumed.optimizer), snapshot(Run(recipe).train(range(steps)).optimizer))
     save_checkpoint(tmp_path, *run.parts.values())
-    assert len(list(tmp_path.glob("data-*"))) == 1
+    assert len(list(tmp_path.glob("optim-hparams-*"))) == 1
 
 
 def assert_refused(run, folder, message):
@@ -121,3 +121,86 @@ def test_the_state_of_a_parameter_that_is_now_frozen_is_dropped_with_a_warning(t
     with pytest.warns(UserWarning, match="no longer has '0.bias'"):
         load_checkpoint(tmp_path, *run.parts.values())
     assert len(run.optimizer.state) == 7
+
+
+def test_bytes_that_have_changed_are_refused_and_nothing_changes(tmp_path):
+    save_checkpoint(tmp_path, *(run := Run({"optimizer": "adamw"}).train(range(2))).parts.values())
+    (file,) = tmp_path.glob("*/*.distcp")
+    file.write_bytes(file.read_bytes().replace(run.model[2].weight.detach().numpy().tobytes()[:64], bytes(64)))
+    assert_refused(Run({"optimizer": "adamw"}).train([5]), tmp_path, "'model.2.weight' do not match their checksum")
+
+
+class WithExtraState(nn.Linear):
+    extra = None
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, extra):
+        self.extra = extra
+
+
+@pytest.mark.parametrize("extra", [{1: "a"}, {"a": {}, "b": 1}, {}, [{0.5: torch.ones(2)}, {}]], ids=str)
+def test_dicts_come_back_with_their_own_keys(extra, tmp_path):
+    saved, loaded = ((model, optim.AdamW(model.parameters())) for model in (WithExtraState(2, 2), WithExtraState(2, 2)))
+    saved[0].extra = extra
+    save_checkpoint(tmp_path, *saved)
+    load_checkpoint(tmp_path, *loaded)
+    assert repr(loaded[0].extra) == repr(extra)
+
+
+def test_the_window_of_norms_survives_reordered_groups(tmp_path):
+    def parts(order):
+        model = mlp()
+        groups = [{"params": layer.parameters()} for layer in model[::2]]
+        return model, optim.AdamW(groups[::order], clip=optim.Clip(spike_sigma=3))
+
+    saved, loaded = parts(1), parts(-1)
+    train(saved[1], saved[0].parameters(), 4)
+    save_checkpoint(tmp_path, *saved)
+    load_checkpoint(tmp_path, *loaded)
+    windows = [optimizer.state_dict()["param_groups"][0]["norm_window"] for _, optimizer in (saved, loaded)]
+    assert windows[0] == windows[1] and len(windows[0]) == 4
+
+
+def test_a_save_erases_nothing_of_the_users(tmp_path):
+    run = Run({"optimizer": "adamw"})
+    (dataset := tmp_path / "data-202601011200").mkdir()
+    save_checkpoint(tmp_path, *run.parts.values())
+    assert dataset.is_dir()
+    torch.distributed.checkpoint.save({"loader": torch.tensor(5)}, checkpoint_id=tmp_path / "other")
+    before = {path: path.read_bytes() for path in (tmp_path / "other").iterdir()}
+    with pytest.raises(ValueError, match="has 'loader' in its checkpoint, which this save would erase"):
+        save_checkpoint(tmp_path / "other", *run.parts.values())
+    assert before == {path: path.read_bytes() for path in (tmp_path / "other").iterdir()}
+
+
+def test_a_save_into_a_copy_made_of_links_leaves_the_original_whole(tmp_path):
+    save_checkpoint(tmp_path / "best", *(run := Run({"optimizer": "adamw"}).train(range(2))).parts.values())
+    shutil.copytree(tmp_path / "best", tmp_path / "work", copy_function=os.symlink)
+    save_checkpoint(tmp_path / "work", *run.train([2]).parts.values())
+    for name, steps in ("best", 2), ("work", 3):
+        load_checkpoint(tmp_path / name, *run.parts.values())
+        assert run.scheduler.last_epoch == steps
+
+
+def test_a_save_that_fails_raises_its_cause_and_leaves_nothing(tmp_path):
+    model = WithExtraState(2, 2)
+    model.extra = (number for number in range(2))
+    with pytest.raises(TypeError, match="cannot pickle"):
+        save_checkpoint(tmp_path, model, optim.AdamW(model.parameters()))
+    assert not list(tmp_path.iterdir())
+
+
+def test_another_of_torchs_schedulers_is_refused_and_nothing_changes(tmp_path):
+    first, second = Run({"optimizer": "adamw"}).train(range(2)), Run({"optimizer": "adamw"})
+    save_checkpoint(tmp_path, first.model, first.optimizer, torch.optim.lr_scheduler.StepLR(first.optimizer, 2))
+    second.scheduler = second.parts["scheduler"] = torch.optim.lr_scheduler.LambdaLR(second.optimizer, lambda step: 1)
+    assert_refused(second, tmp_path, "is no LambdaLR: it lacks 'lr_lambdas'")
+
+
+def test_names_that_differ_only_by_a_wrappers_are_refused(tmp_path):
+    model = nn.Linear(2, 2)
+    model.module = nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"'module.weight'.* cannot tell them apart"):
+        save_checkpoint(tmp_path, model, optim.AdamW(model.parameters()))

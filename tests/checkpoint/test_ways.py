@@ -53,14 +53,35 @@ def test_state_that_a_partial_load_has_not_filled_is_refused(saved, loaded, tmp_
     torch.testing.assert_close(ours, theirs, rtol=0.07, atol=1e-5)
 
 
-def test_codes_that_were_saved_in_another_order_are_refused(tmp_path):
-    recipe = {"optimizer": "adamw", "kernel": {"state_dtype": "8bit"}}
-    layouts = torch.channels_last, torch.contiguous_format, torch.channels_last
-    first, second, third = (
-        Run(recipe, model=lambda _, to=to: nn.Conv2d(32, 32, 3).to(memory_format=to)) for to in layouts
-    )
-    WAYS["helpers"][0](first.train(range(2)), tmp_path)
-    with pytest.raises(ValueError, match="in the order"):
-        WAYS["helpers"][1](second, tmp_path)
-    WAYS["helpers"][1](third, tmp_path)
-    assert_identical(*(run.train([2]).weights() for run in (third, first)))
+LAST, PLAIN = torch.channels_last, torch.contiguous_format
+
+
+def convolutions(*layouts):
+    """Beside them is a matrix, whose codes are always contiguous."""
+    layers = (nn.Conv2d(32, 32, 3).to(memory_format=layout) for layout in layouts)
+    model = nn.Sequential(nn.Linear(64, 64), *layers)
+    return Run({"optimizer": "adamw", "kernel": {"state_dtype": "8bit"}}, model=lambda _: model)
+
+
+def assert_same_moments(run, other):
+    """Under another scale, only values far below their block's largest may round."""
+    for ours, theirs in zip(run.model.parameters(), other.model.parameters()):
+        found, saved = (each.optimizer.state[param]["exp_avg_sq"] for each, param in ((run, ours), (other, theirs)))
+        torch.testing.assert_close(found, saved, rtol=0, atol=1e-6 * float(saved.max()))
+
+
+@pytest.mark.parametrize("way", ["helpers", "flattened", "ours"])
+@pytest.mark.parametrize(("saved", "loaded"), [(LAST, PLAIN), (PLAIN, LAST), (LAST, LAST)], ids=str)
+def test_codes_load_into_any_memory_format(way, saved, loaded, tmp_path):
+    WAYS[way][0](first := convolutions(saved).train(range(2)), tmp_path)
+    WAYS[way][1](second := convolutions(loaded), tmp_path)
+    assert_same_moments(second, first)
+    if saved == loaded:
+        assert_identical(*(run.train([2]).weights() for run in (second, first)))
+
+
+@pytest.mark.parametrize("loaded", [(LAST, PLAIN), (PLAIN, LAST)], ids=str)
+def test_codes_of_one_shape_in_two_memory_formats(loaded, tmp_path):
+    WAYS["ours"][0](first := convolutions(LAST, PLAIN).train(range(2)), tmp_path)
+    WAYS["ours"][1](second := convolutions(*loaded), tmp_path)
+    assert_same_moments(second, first)

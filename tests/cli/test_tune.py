@@ -1,5 +1,6 @@
 """`tune`, `compare` and `show`, on a toy task."""
 
+import argparse
 import json
 import shutil
 
@@ -87,3 +88,12 @@ def test_show_refuses_what_is_no_checkpoint(tmp_path, capsys):
     (tmp_path / "cut.pt").write_bytes((tmp_path / "weights.pt").read_bytes()[:100])
     for name, message in ("weights.pt", "holds no optimizer"), ("cut.pt", "cannot read"), ("", "has no file .metadata"):
         assert main(["show", str(tmp_path / name)]) == 2 and message in capsys.readouterr().err
+
+
+def test_show_takes_a_checkpoint_as_training_scripts_save_it(tmp_path, capsys):
+    run = Run({"optimizer": "prodigy"}).train(range(3))
+    saved = {"args": argparse.Namespace(epochs=1), "optimizer": run.optimizer.state_dict(), "sched": {"last_epoch": 1}}
+    torch.save(saved, tmp_path / "last.pth.tar")
+    assert main(["show", str(tmp_path / "last.pth.tar"), "--json"]) == 0
+    shown = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert (shown["steps"], shown["param_groups"][0]["growth_rate"]) == (3, "inf")
