@@ -43,7 +43,7 @@ from .optim.options import defaults_of
 from .rules.rule import Groups
 from .schedules import Scheduler, shapes
 from .schedules.time import Clock, parse_time
-from .schedules.tracks import EXEMPT
+from .schedules.tracks import EXEMPT, Labels
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -323,9 +323,11 @@ def muon_on_hidden_matrices(sections: dict[str, Any]) -> dict[str, Any]:
     return {**sections, "optimizer": {"adamw": adamw}, "param_groups": {**groups, "rules": rules}}
 
 
-def labels_of(plan: Plan) -> list[list[str]]:
+def labels_of(plan: Plan) -> list[Labels]:
     """For each group, the names by which a schedule's `only` can pick it."""
-    return [[*group.rules, EXEMPT] if group.is_exempt else list(group.rules) for group in plan._groups]
+    return [
+        Labels([*group.rules, *[EXEMPT] * group.is_exempt], group.decay_mult, group.set_by) for group in plan._groups
+    ]
 
 
 @contextmanager

@@ -58,15 +58,18 @@ def save_checkpoint(
     groups = [{**group, "params": [name_of[key] for key in group["params"]]} for group in saved["param_groups"]]
     # In a tuple, a value comes back as it was. Otherwise torch would turn its keys to text, and drop what is empty.
     others = {key: value for key, value in saved["state"].items() if key not in name_of}
-    of_optimizer = {key: (value,) for key, value in {**saved, "other_state": others}.items()}
-    states = {name_of[key]: with_keys_noted(state) for key, state in saved["state"].items() if key in name_of and state}
-    of_optimizer["state"] = states  # type: ignore[assignment]
+    of_optimizer: dict[str, Any] = {key: (value,) for key, value in {**saved, "other_state": others}.items()}
+    states = {name_of[key]: state for key, state in saved["state"].items() if key in name_of and state}
+    of_optimizer["state"] = {name: with_keys_noted(state) for name, state in states.items()}
 
     of_ranks = _from_all_ranks((os.path.abspath(folder), new_part(), groups, _unshared_names(optimizer, names)))
     _refuse_clashes(of_ranks)
-    of_optimizer["param_groups"] = list({tuple(g["params"]): g for _, _, gs, _ in of_ranks for g in gs}.values())  # type: ignore[assignment]
+    of_optimizer["param_groups"] = list({tuple(g["params"]): g for _, _, gs, _ in of_ranks for g in gs}.values())
     weights = _together(lambda: _weights_of(model))
-    entries = {"model": {name: with_keys_noted(value) for name, value in weights.items()}, "optimizer": of_optimizer}
+    entries: dict[str, Any] = {
+        "model": {name: with_keys_noted(value) for name, value in weights.items()},
+        "optimizer": of_optimizer,
+    }
     if scheduler is not None:
         progress = scheduler.state_dict()
         entries["scheduler"] = progress if is_our_scheduler(progress) else (progress,)

@@ -87,7 +87,10 @@ class FusedRestorer(Restorer):
             # The class that this one stands in for, inside a recipe. The tag is its name.
             saved = {key: value for key, value in saved.items() if key != "rule"}
         self.check_tag(saved, current)
-        saved = {key: value for key, value in saved.items() if value is not self._add_ons.get(key, ...)}
+        off = {key for key, value in saved.items() if value is self._add_ons.get(key, ...)}
+        saved = {key: value for key, value in saved.items() if key not in off}
+        if UNSCHEDULED in saved:
+            saved[UNSCHEDULED] = {field: base for field, base in saved[UNSCHEDULED].items() if field not in off}
         if "rule" in saved:
             source = SavedGroup(self._read_tagged(plain(saved), current, request))
         else:

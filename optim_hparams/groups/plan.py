@@ -25,6 +25,9 @@ class GroupPlan:
     replaced: frozenset[str]  # the fields whose configured value it does not use
     rules: tuple[str, ...]  # the names of those that made it
     is_exempt: bool  # from decay
+    is_of_main: bool  # whether its optimizer is the recipe's main one
+    decay_mult: float
+    set_by: Mapping[str, str]  # each field that a rule gives a value of its own, with that rule's name
 
 
 class _Bytes(NamedTuple):
@@ -105,8 +108,13 @@ class Plan(Mapping[str, ParamPlan]):
         return len(self._params)
 
     def param_groups(self) -> list[dict[str, Any]]:
-        """New dicts for an optimizer, with `param_names`. Frozen parameters are in none."""
+        """New dicts for an optimizer, with `param_names`. Frozen parameters are in none.
+
+        A group that a rule gives to another optimizer has that one's name under `planned_for`.
+        """
         dicts = {group: {"params": [], "param_names": [], **group.settings} for group in self._groups}
+        for group in (group for group in self._groups if not group.is_of_main):
+            dicts[group]["planned_for"] = group.optimizer.name
         for planned in self._params:
             if not planned.frozen:
                 dicts[planned._group]["params"].append(planned.param)

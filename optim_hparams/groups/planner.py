@@ -145,13 +145,25 @@ def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, blo
         raise ConfigError(f"{optimizer.name} has no lr here for a multiplier to scale ({', '.join(reasons)})")
     if "weight_decay" in merged:
         correction = _decay_correction(optimizer.decay_style(merged), lr_mult, spec.apply_lr_mult_to_wd)
-        values["weight_decay"] = merged["weight_decay"] * wd_mult * correction
+        values["weight_decay"], wd_mult = merged["weight_decay"] * wd_mult * correction, wd_mult * correction
     if not spec.apply_lr_mult_to_wd:
         check_separable_decay(optimizer, merged)
     name = "+".join(filter(None, [*name_parts, causes.matrices, "no_decay" if causes.exempt else ""])) or "default"
     settings = {**values, "lr_mult": lr_mult * overall, "name": name}
     is_exempt = causes.exempt and not values.get("weight_decay")
-    return GroupPlan(optimizer, settings, frozen, tuple(reasons), replaced, tuple(r.name for r in rules), is_exempt)
+    set_by = {key: rule.name for rule in rules for key in (*rule.settings, *["lr"] * bool(rule.optimizer))}
+    return GroupPlan(
+        optimizer=optimizer,
+        settings=settings,
+        frozen=frozen,
+        reasons=tuple(reasons),
+        replaced=replaced,
+        rules=tuple(rule.name for rule in rules),
+        is_exempt=is_exempt,
+        is_of_main=optimizer is main,
+        decay_mult=wd_mult,
+        set_by=set_by,
+    )
 
 
 def _check_fields(rule: RuleSpec, optimizer: OptimizerSpec) -> None:

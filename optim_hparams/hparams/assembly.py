@@ -19,6 +19,7 @@ from ..groups.spec import OptimizerSpec
 from ..optim import Clip, FusedOptimizer
 from ..optim.combined import Combined
 from ..optim.options import defaults_of
+from ..params.naming import PLANNED_FOR
 from .base import default_of
 from .clip import ClipHparams
 from .kernel import KernelHparams
@@ -48,6 +49,8 @@ def assemble(
     plan: Plan, optimizers: Mapping[OptimizerSpec, OptimizerHparams], clip: Clip | None, kernel: KernelHparams
 ) -> Optimizer:
     planned = list(zip(plan._groups, plan.param_groups()))
+    for _, data in planned:
+        data.pop(PLANNED_FOR, None)
     groups_of = {}
     for spec, hparams in optimizers.items():
         if assigned := [(group, data) for group, data in planned if group.optimizer is spec]:

@@ -27,6 +27,7 @@ from ..optim.options import KernelOptions, defaults_of, read_option
 from ..params.naming import split_named
 from ..params.widening import to_widen
 from .base import CheckedHparams, default_of
+from .oversights import LateCastWatcher
 from .signature import option
 
 _ADD_ONS, _OF_THE_OPTIMIZER = defaults_of("add-on"), defaults_of("optimizer", "storage")
@@ -83,6 +84,8 @@ class OptimizerHparams(CheckedHparams):
             return Combined([optimizer], clip, nonfinite, max_skips=options.get("max_skips"), rounding=rounding)
         optimizer.recording = functools.partial(_recording, weakref.ref(optimizer))  # type: ignore[attr-defined]
         optimizer.register_load_state_dict_pre_hook(keep_group_names)
+        if rounding != "nearest":
+            optimizer.register_step_pre_hook(LateCastWatcher())
         return optimizer
 
     @classmethod

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from .._torch import disable_dynamo
 from ..groups import Plan
 from ..params.naming import listing
+from ..params.widening import to_widen
 
 
 def warn_if_lr_reaches_few(flag: str, plan: Plan, main: object) -> None:
@@ -58,3 +59,19 @@ class _Watcher:
                     "another optimizer does, call optimizer.add_param_group({'params': [...]}) with what you unfreeze",
                     stacklevel=2,
                 )
+
+
+class LateCastWatcher:
+    """A step hook for another library's own object, which rounds to nearest if its weights later get 16 bits."""
+
+    _has_warned = False
+
+    @disable_dynamo
+    def __call__(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._has_warned and to_widen(optimizer, "auto"):
+            self._has_warned = True
+            warnings.warn(
+                f"{type(optimizer).__name__} was built before it had 16-bit weights, so their small updates are "
+                "rounded away. Build it after casting the model, or accept that with rounding='nearest'",
+                stacklevel=2,
+            )

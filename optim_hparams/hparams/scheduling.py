@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.optim import Optimizer
+from torch.optim import Optimizer, Rprop
 
 from .._errors import under
 from ..optim import FusedOptimizer
@@ -15,7 +16,7 @@ from ..schedules.plateau import Plateau
 from ..schedules.position import Position
 from ..schedules.shapes import Schedule
 from ..schedules.time import Clock
-from ..schedules.tracks import Track, check_ranges, check_targets, drivers_of
+from ..schedules.tracks import Track, check_ranges, check_targets, drivers_of, warn_of_overruled
 
 _COUNTED = {"tok": "tokens", "sp": "samples"}
 
@@ -39,6 +40,11 @@ class Timetable(NamedTuple):
             for group, rules in zip(groups, labels):
                 check = partial(_check_group, optimizer, group)
                 check_ranges(group, drivers_of(group, rules, others), others, self.clock.total_steps, check)
+        warn_of_overruled(groups, labels, others)
+        for member in getattr(optimizer, "_members", [optimizer]):
+            if isinstance(member, Rprop) and of_all:
+                problem = "Rprop reads its lr only at the first step, so the schedule does no more than scale that one"
+                warnings.warn(problem, stacklevel=4)
         sizes = {"tokens": self.clock.tokens_per_batch, "samples": self.clock.batch_size}
         per_step = {unit: size for unit, size in sizes.items() if size is not None}
         unit = next((name for short, name in _COUNTED.items() if short in self.units and name in per_step), None)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._torch import buffer_table, is_saved_buffer
+from .._torch import buffer_table, is_saved_buffer, parameter_table
 from ..compiler.averaging import OF_BUFFER
 from ..params.naming import describe_param, without_wrappers
 from ..params.operands import FLOATS, local
@@ -26,21 +26,36 @@ class Average(NamedTuple):
     of: Callable[[Tensor], Tensor | None]  # None if the parameter is its own average, as before its first step
 
 
+class _Place(NamedTuple):
+    """Where a buffer is, and the parameters of the same module."""
+
+    buffers: Mapping[str, Tensor | None]
+    name: str
+    params: Mapping[str, Tensor | None]
+
+
+def _is_of_spectral_norm(module: nn.Module, name: str) -> bool:
+    """Its singular vectors must keep a length of 1, which their averages would not."""
+    weight, _, vector = name.rpartition("_")
+    is_normed = f"{weight}_orig" in parameter_table(module) or type(module).__name__.endswith("SpectralNorm")
+    return vector in ("u", "v") and is_normed
+
+
 class Buffers:
     """The buffers that a model saves. Their averages lie in a parameter's state, which is all that checkpoints keep."""
 
     def __init__(self, model: nn.Module | None = None) -> None:
         # By way of each module's own table, since moving a model replaces its buffers.
         self._places = {
-            without_wrappers(f"{path}.{name}".lstrip(".")): (buffer_table(module), name)
+            without_wrappers(f"{path}.{name}".lstrip(".")): _Place(buffer_table(module), name, parameter_table(module))
             for path, module in (model.named_modules() if model is not None else ())
             for name in buffer_table(module)
-            if is_saved_buffer(module, name)
+            if is_saved_buffer(module, name) and not _is_of_spectral_norm(module, name)
         }
 
     def floats(self) -> dict[str, Tensor]:
         """This process's part of each buffer that can be averaged, by name."""
-        found = ((name, table.get(attribute)) for name, (table, attribute) in self._places.items())
+        found = ((name, place.buffers.get(place.name)) for name, place in self._places.items())
         return {name: local(buffer) for name, buffer in found if buffer is not None and buffer.dtype in FLOATS}
 
     def averages_in(self, state: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
@@ -49,22 +64,35 @@ class Buffers:
         return [(buffer, average) for buffer, average in pairs if average is not None and average.shape == buffer.shape]
 
     @torch.no_grad()
-    def advance(self, state: dict[str, Any], decay: float, proceeds: bool | Tensor) -> None:
-        """`proceeds` may be on a device, which is not waited for."""
-        alike: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    def advance(
+        self, state: dict[str, Any], decay: float, decays: Mapping[int, float], proceeds: bool | Tensor
+    ) -> None:
+        """Take one step.
+
+        Args:
+            decays: By their ids, the parameters whose decay is another. A buffer follows its module's parameters.
+            proceeds: It may be on a device, which is not waited for.
+        """
+        if proceeds is False:
+            return
+        alike: dict[tuple[float, torch.device, torch.dtype], list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for name, buffer in self.floats().items():
             average, dtype = state.get(OF_BUFFER + name), torch.promote_types(buffer.dtype, torch.float32)
             start = buffer if average is None or average.shape != buffer.shape else average
             if start is buffer or (start.device, start.dtype) != (buffer.device, dtype):
                 with torch.inference_mode(False):  # later steps write to it in any mode
                     state[OF_BUFFER + name] = start.detach().to(buffer.device, dtype, copy=True)
-            alike[buffer.device, buffer.dtype].append((buffer, state[OF_BUFFER + name]))
-        for buffers, averages in (zip(*pairs) for pairs in alike.values()):
+            beside = map(id, self._places[name].params.values())
+            its_decay = next((decays[param] for param in beside if param in decays), decay)
+            alike[its_decay, buffer.device, buffer.dtype].append((buffer, state[OF_BUFFER + name]))
+        for (its_decay, *_), pairs in alike.items():
+            buffers, averages = zip(*pairs)
             # End to end, so that a few operations serve all of them.
             live, old = (torch.cat([tensor.reshape(-1) for tensor in side]) for side in (buffers, averages))
-            moves = live != old  # which keeps an infinite value, such as a mask's, from becoming NaN
-            moves &= proceeds.to(live.device) if isinstance(proceeds, Tensor) else proceeds
-            new = torch.where(moves, old + (1 - decay) * (live - old), old)
+            # An infinite value, such as a mask's or a running minimum's first, would make the average NaN for good.
+            new = live + its_decay * (old - live).nan_to_num(0.0, 0.0, 0.0)
+            if isinstance(proceeds, Tensor):
+                new = new.where(proceeds.to(live.device), old)
             pieces = new.split([average.numel() for average in averages])
             torch._foreach_copy_(averages, list(map(Tensor.view_as, pieces, averages)))
 

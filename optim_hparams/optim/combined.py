@@ -15,11 +15,11 @@ from ..checkpoint.format import tags_for
 from ..checkpoint.restorer import Restorer
 from ..checkpoint.saving import joined_checkpoint
 from ..checkpoint.unfused import UnfusedRestorer
-from ..params.naming import placeholder_names
+from ..params.naming import PLANNED_FOR, placeholder_names
 from ..params.widening import to_widen, widened
 from ..step.plan import Member
 from ..step.unfused import Unfused
-from .base import ClippingOptimizer, copyable_attributes
+from .base import ClippingOptimizer, copyable_attributes, member_for
 from .clip import ClipLike
 from .fused import FusedOptimizer
 
@@ -103,10 +103,11 @@ class Combined(ClippingOptimizer):
             raise ValueError("some parameters appear in more than one parameter group")
         if "param_names" in self.param_groups[0] and not any(isinstance(item, tuple) for item in params):
             group.setdefault("param_names", placeholder_names(len(self.param_groups), len(params)))
-        self._sync_members()
-        self._members[0].add_param_group(group)
+        member = member_for(group, self._sync_members())
+        group.pop(PLANNED_FOR, None)
+        member.add_param_group(group)
         if len(self._members) > 1:
-            self._groups.append(self._members[0].param_groups[-1])
+            self._groups.append(member.param_groups[-1])
         self._sync_members()
 
     def _sync_members(self) -> list[Optimizer]:

@@ -22,14 +22,14 @@ from ..checkpoint.restorer import Restorer
 from ..checkpoint.saving import fused_checkpoint
 from ..compiler import averaging
 from ..compiler.decay import DECOUPLED, L2, STYLES
-from ..params.naming import placeholder_names, split_named
+from ..params.naming import PLANNED_FOR, placeholder_names, split_named
 from ..params.pinned import InFlight
 from ..params.state import IN_FP32, Storage
 from ..rules import Rule
 from ..step.binding import Binding, Method
 from ..step.plan import Member
 from .averaging import Average
-from .base import ClippingOptimizer
+from .base import ClippingOptimizer, member_for
 from .decay import DecayAdvisor
 from .options import OPTIONS, TorchOptions, defaults_of, read_option, with_options_described
 from .settings import Checker, Ranges
@@ -132,6 +132,8 @@ class FusedOptimizer(ClippingOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a copy of `param_group`. Its tensors need no names even if the other groups' have them."""
         group = self._completed(param_group)
+        if hasattr(self, "_stepper"):  # the constructor's groups are the user's own choice
+            member_for(param_group, [self])
         # torch wants names on every group or on none.
         everything = [*self.param_groups, group]
         unnamed = [(number, other) for number, other in enumerate(everything) if "param_names" not in other]
@@ -151,7 +153,7 @@ class FusedOptimizer(ClippingOptimizer):
         """A checked copy of a group, with the defaults and our own keys."""
         if not isinstance(given, dict) or "params" not in given:
             raise TypeError(f"a parameter group is a dict with the key 'params', got {brief(given)}")
-        settings = {key: value for key, value in given.items() if key != "params"}
+        settings = {key: value for key, value in given.items() if key not in ("params", PLANNED_FOR)}
         self._check_keys(settings)
         settings |= {name: read_option(name, settings[name]) for name in _OF_STORAGE if name in settings}
         group = self._normalised({**self.defaults, **{k: v for k, v in settings.items() if k not in _OPTIMIZER_WIDE}})

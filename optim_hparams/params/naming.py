@@ -10,6 +10,7 @@ from torch import Tensor
 from .._errors import brief
 from .._torch import WRAPPERS
 
+PLANNED_FOR = "planned_for"  # in a plan's group that is not the main optimizer's, the name of its own
 _MOST_LISTED = 5
 
 

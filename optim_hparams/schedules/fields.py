@@ -32,6 +32,11 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real | Tensor) and not isinstance(value, bool)
 
 
+def is_off(group: Mapping[str, Any], field: str) -> bool:
+    """Whether the user has set it to None, as pauses `ema_decay`."""
+    return group.get(field, 0) is None
+
+
 def value_of(group: Mapping[str, Any], field: str) -> float:
     return float(group[field] if field in group else group["betas"][_BETAS.index(field)])
 
@@ -61,5 +66,6 @@ def unscheduled(group: Mapping[str, Any]) -> Group:
     """A copy of `group` in which every field but lr has its base value."""
     plain = {key: value for key, value in group.items() if key != UNSCHEDULED}
     for field, base in group.get(UNSCHEDULED, {}).items():
-        set_value(plain, field, base)
+        if not is_off(plain, field):
+            set_value(plain, field, base)
     return plain

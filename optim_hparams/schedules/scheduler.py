@@ -30,7 +30,7 @@ from .plateau import Plateau
 from .position import Position
 from .progress import Progress
 from .shapes import Schedule
-from .tracks import Driver, Track, drivers_of
+from .tracks import EXEMPT, Driver, Track, drivers_of
 
 _RESUME_TOLERANCE = 1e-6
 _RESIZED_TOLERANCE = 0.02  # shares of the run are rounded to whole steps, whose size has changed
@@ -222,7 +222,7 @@ class Scheduler(LRScheduler):
         """Keep in proportion what someone else has written to a scheduled field, as torch's schedulers do."""
         for account in self._accounts:
             for field, written in account.written.items():
-                if (value := fields.value_of(account.group, field)) == written:
+                if fields.is_off(account.group, field) or (value := fields.value_of(account.group, field)) == written:
                     continue
                 account.written[field], driver = value, account.drivers[field]
                 if driver.values is None:
@@ -238,6 +238,8 @@ class Scheduler(LRScheduler):
         for account in self._accounts if accounts is None else accounts:
             group = account.group
             for field, driver in account.drivers.items():
+                if fields.is_off(group, field):
+                    continue
                 if (base := fields.base_of(group, field)) is None:
                     fields.set_base(group, field, base := fields.value_of(group, field))
                 fields.set_value(group, field, driver.value(base, step))
@@ -283,7 +285,8 @@ class Scheduler(LRScheduler):
             for field in bases.keys() - account.drivers.keys():  # the saved run had a schedule that this one lacks
                 fields.set_value(group, field, bases[field])
                 group[fields.UNSCHEDULED] = {key: base for key, base in bases.items() if key in account.drivers}
-            account.written = {field: fields.value_of(group, field) for field in account.drivers}
+            driven = (field for field in account.drivers if not fields.is_off(group, field))
+            account.written = {field: fields.value_of(group, field) for field in driven}
         self._resume.saved_lrs = self._lrs()
         if self._resume.progress is not None:
             self._go_on_from(self._resume.progress)
@@ -323,8 +326,9 @@ class Scheduler(LRScheduler):
 
 
 def _labels_of_added(group: dict[str, Any]) -> list[str]:
-    """No rule made a group that was added during the run, so `only` matches its name."""
-    return [str(group.get("name"))]
+    """No rule made a group that was added during the run, so `only` matches its name, or a part of a plan's."""
+    parts = (name := str(group.get("name"))).split("+")
+    return [name, *parts, *[EXEMPT] * ("no_decay" in parts and not group.get("weight_decay"))]
 
 
 def weakly(method: Callable[[], None]) -> Callable[..., None]:

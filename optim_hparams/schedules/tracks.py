@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import ConfigError, Key, under, unknown
@@ -13,6 +14,18 @@ EXEMPT = "<no_decay>"  # among the labels of a group that is exempt from decay
 
 _BELOW_ONE = ("momentum", "beta1", "beta2", "beta3")  # at 1, an average would never take in anything new
 _MOST_CHECKED_STEPS = 5000
+
+
+class Labels(list[str]):
+    """The names by which `only` picks a group of a recipe, with what `values` must respect in it.
+
+    Attributes:
+        set_by: Each field that a rule gives a value of its own, with that rule's name.
+    """
+
+    def __init__(self, names: Iterable[str] = (), decay_mult: float = 1.0, set_by: Mapping[str, str] = {}) -> None:
+        super().__init__(names)
+        self.decay_mult, self.set_by = decay_mult, set_by
 
 
 class Track(NamedTuple):
@@ -56,10 +69,37 @@ def drivers_of(group: Mapping[str, Any], labels: Collection[str], tracks: Sequen
         elif old.values is not None:
             raise ConfigError(f"another schedule already gives `values` for {field} in one of these groups", track.path)
         else:
-            is_exempt = field == "weight_decay" and EXEMPT in labels
-            scale = group.get("lr_mult", 1.0) if field == "lr" else float(not is_exempt)
-            drivers[field] = old._replace(values=track.schedule, scale=scale)
+            drivers[field] = old._replace(values=track.schedule, scale=_scale_of_values(group, labels, field, track))
     return drivers
+
+
+def _scale_of_values(group: Mapping[str, Any], labels: Collection[str], field: str, track: Track) -> float:
+    """The group's multipliers still apply, and what a rule has turned off stays off."""
+    is_off = _overruled(labels, field, track) and not (fields.base_of(group, field) or fields.value_of(group, field))
+    if is_off or (field == "weight_decay" and EXEMPT in labels):
+        return 0.0
+    return {"lr": group.get("lr_mult", 1.0), "weight_decay": getattr(labels, "decay_mult", 1.0)}.get(field, 1.0)
+
+
+def _overruled(labels: Collection[str], field: str, track: Track) -> str | None:
+    """The rule that has set the field, unless the track names it."""
+    set_by = getattr(labels, "set_by", {})
+    rule = set_by.get(field, set_by.get("betas") if field.startswith("beta") else None)
+    return None if rule in track.only else rule
+
+
+def warn_of_overruled(
+    groups: Sequence[Mapping[str, Any]], labels: Sequence[Collection[str]], tracks: Sequence[Track]
+) -> None:
+    found: dict[tuple[str, str], None] = {}
+    for track in (track for track in tracks if track.is_absolute):
+        for group, names in zip(groups, labels):
+            for field, driver in drivers_of(group, names, [track]).items():
+                if driver.scale and (rule := _overruled(names, field, track)):
+                    found[field, rule] = None
+    for field, rule in found:
+        problem = f"a schedule's `values` replace the {field} that the rule {rule!r} has set"
+        warnings.warn(f"{problem}. `factors` would keep it in proportion", stacklevel=5)
 
 
 def check_targets(

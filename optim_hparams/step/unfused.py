@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,14 +57,18 @@ class UnfusedJob(Job):
         if not self._params:
             return
         numbers = self.ledger.numbers
-        clipped = list(map(self._clipped, self._grads, self._params, numbers[self.rows].tolist()))
+        to_round = to_widen(self._member.optimizer, self._member.rounding)
+        # Widened first, since clipping in fp16 would turn small gradients into 0.
+        is_wide = set(to_round).__contains__
+        grads = (grad.float() if is_wide(param) else grad for grad, param in zip(self._grads, self._params))
+        clipped = dict(zip(self._params, map(self._clipped, grads, self._params, numbers[self.rows].tolist())))
         originals = {param: param.grad for param in (*self._params, *self._held)}
         # Another library's step does not tell what it changed, so recording takes a copy of the weights.
         before = [weight.clone() for weight in self.local_weights()] if self._policy.records else []
         try:
-            for param, grad in zip(originals, [*clipped, *[None] * len(self._held)]):
-                param.grad = grad
-            self._step()
+            for param in originals:
+                param.grad = None if is_wide(param) else clipped.get(param)
+            self._step(to_round, clipped)
         finally:
             for param, grad in originals.items():
                 param.grad = grad
@@ -73,12 +77,12 @@ class UnfusedJob(Job):
             changes = [old.sub_(new) for old, new in zip(before, self.local_weights())]
             numbers[self.rows, columns.CHANGE_SQUARES] = squares_of(changes)[:, 0]
 
-    def _step(self) -> None:
+    def _step(self, params: Sequence[Tensor], grads: Mapping[Tensor, Tensor]) -> None:
+        """`params` are those that the optimizer gets fp32 copies of."""
         optimizer = self._member.optimizer
-        params = to_widen(optimizer, self._member.rounding)
         with widened(optimizer, params) as copies:
             for param, copy in zip(params, copies):
-                copy.grad = None if param.grad is None else param.grad.float()
+                copy.grad = grads.get(param)
             optimizer.step()
         if params:
             # Not every class counts its steps, so the seed itself moves on.

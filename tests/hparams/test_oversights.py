@@ -63,3 +63,37 @@ def test_split_needs_across():
     assert recipe.build(mlp(), across="world")[0].clip.split == ("4.weight", "4.bias")
     with pytest.raises(ConfigError, match="did you mean 'world'"):
         Recipe("sgd", clip={"across": "wrold"})
+
+
+def test_another_librarys_own_object_warns_once_if_its_weights_get_16_bits_later():
+    optimizer, _ = Recipe("nadam").build(model := mlp())
+    with pytest.warns(UserWarning, match="NAdam was built before it had 16-bit weights") as caught:
+        train(optimizer, model.bfloat16().parameters(), 2)
+    assert len(caught) == 1
+
+
+def muon_with_frozen(*layers):
+    recipe, model = Recipe.load(ROOT / "yamls/muon.yaml", "--scheduler null"), mlp()
+    for layer in layers:
+        model[layer].requires_grad_(False)
+    optimizer, _ = recipe.build(model, steps_per_epoch=1)
+    (group,) = (group for group in recipe.plan(model.requires_grad_(True)).param_groups() if "planned_for" in group)
+    return recipe, model, optimizer, {**group, "params": [model[2].weight], "param_names": ["2.weight"]}
+
+
+def test_a_plans_group_that_is_added_later_goes_to_the_optimizer_that_it_was_planned_for():
+    _, model, optimizer, group = muon_with_frozen(2)
+    optimizer.add_param_group(group)
+    train(optimizer, [model[2].weight], 1)
+    assert optimizer.param_groups[-1]["rule"] == "muon" and "momentum_buffer" in optimizer.state[model[2].weight]
+
+
+@pytest.mark.filterwarnings("ignore:muon has no parameter", "ignore:the checkpoint has no state")
+def test_without_that_optimizer_it_is_refused_and_building_again_serves():
+    recipe, model, optimizer, group = muon_with_frozen(0, 2, 4)
+    with pytest.raises(ValueError, match=r"was planned for muon.*Build the recipe again"):
+        optimizer.add_param_group(group)
+    train(optimizer, model[1].parameters(), 2)
+    (rebuilt := recipe.build(model, steps_per_epoch=1)[0]).load_state_dict(optimizer.state_dict())
+    train(rebuilt, model.parameters(), 1)
+    assert "momentum_buffer" in rebuilt.state[model[2].weight] and rebuilt.state[model[1].weight]["step"] == 3

@@ -113,3 +113,28 @@ def test_an_average_that_was_paused_starts_afresh(through_a_checkpoint):
             model.count.add_(1), optimizer.step()
     with optimizer.averaged():
         assert (model.weight.item(), model.count.item()) == pytest.approx((-101.01, 102))
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_the_vectors_of_spectral_norm_stay_live(norm):
+    model = nn.Sequential(norm(nn.Conv2d(3, 8, 3)), nn.BatchNorm2d(8))
+    fit(model, optimizer := Recipe.load(RECIPE).build(model)[0], range(5))
+    averaged = averages(model, optimizer)
+    is_live = {name[-2:]: torch.equal(averaged[name], live) for name, live in model.named_buffers()}
+    assert (is_live["_u"], is_live["_v"], is_live["an"]) == (True, True, False)
+
+
+def test_a_module_that_keeps_its_live_weights_keeps_its_live_statistics():
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.BatchNorm2d(3))
+    rules = {"live": {"match": "1.*", "ema_decay": 0}}
+    fit(model, optimizer := Recipe.load({**RECIPE, "param_groups": {"rules": rules}}).build(model)[0], range(5))
+    averaged = averages(model, optimizer)
+    assert [torch.equal(averaged[f"{n}.running_var"], model[n].running_var) for n in (1, 2)] == [True, False]
+
+
+def test_a_buffer_that_starts_at_infinity_is_averaged_once_it_is_finite():
+    model = convnet()
+    model.register_buffer("least", torch.tensor(torch.inf))
+    values = iter([4.0, 9.0, 9.0])
+    fit(model, optimizer := Recipe.load(RECIPE).build(model)[0], range(3), lambda: model.least.fill_(next(values)))
+    assert averages(model, optimizer)["least"] == pytest.approx(0.8 * 4 + 0.2 * 9)

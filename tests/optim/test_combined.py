@@ -100,3 +100,15 @@ def test_one_cycle_refuses_to_cycle_a_momentum_that_only_some_members_have():
 def test_an_unfused_member_that_ignores_the_kernels_precision_is_named():
     with pytest.warns(UserWarning, match="nadam is not fused.*rounding or state_dtype"):
         two_optimizers("nadam", kernel={"rounding": "kahan", "state_dtype": "bf16"}).build(mlp().bfloat16(), 9)
+
+
+def test_small_fp16_gradients_survive_clipping_for_another_librarys_optimizer():
+    def moved(dtype):
+        weight = torch.zeros(2, dtype=dtype, requires_grad=True)
+        optimizer, _ = Recipe({"adamax": {"lr": 1.0}}, clip=1.0).build({"weight": torch.nn.Parameter(weight)})
+        (param,) = optimizer.param_groups[0]["params"]
+        param.grad = torch.tensor([2.0**14, 2.0**-12], dtype=dtype)
+        optimizer.step()
+        return param.detach().float()
+
+    torch.testing.assert_close(moved(torch.float16), moved(torch.float32), rtol=2e-3, atol=0)

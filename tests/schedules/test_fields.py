@@ -231,3 +231,64 @@ def test_an_installed_package_adds_a_schedule(scratch_registry, write, tmp_path,
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     scheduler_registry._plugins = None  # as in a new process
     assert Run("halves").scheduler.factor(25) == 0.25
+
+
+def with_rule(settings, schedule, optimizer=ADAMW, **groups):
+    rules = {"first": {"match": "0.*", **settings}}
+    recipe = Recipe(optimizer, {"rules": rules, **groups}, scheduler=schedule)
+    optimizer, scheduler = recipe.build(mlp(), 20)
+    return {group["name"]: group for group in optimizer.param_groups}, optimizer, scheduler
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("settings", "groups", "expected"),
+    [
+        ({"wd_mult": 0.1}, {}, 0.04),
+        ({"lr_mult": 10}, {"apply_lr_mult_to_wd": False}, 0.04),
+        ({"weight_decay": 0}, {}, 0),
+    ],
+)
+def test_values_for_the_decay_respect_a_rules_multiplier_and_its_zero(settings, groups, expected):
+    found, *_ = with_rule(settings, piecewise(field="weight_decay", values=[0.4, 0.8]), **groups)
+    assert (found["first"]["weight_decay"], found["default"]["weight_decay"]) == pytest.approx((expected, 0.4))
+
+
+@pytest.mark.parametrize("settings", [{"lr": 0.5}, {"optimizer": {"sgd": {"lr": 0.5}}}])
+def test_values_that_replace_a_rules_own_are_warned_of_unless_they_name_it(settings, recwarn):
+    found, *_ = with_rule(settings, piecewise(values=[0.3, 0.1], only=["first"]))
+    assert found["first"]["lr"] == 0.3 and not recwarn
+    with pytest.warns(UserWarning, match="`values` replace the lr that the rule 'first' has set"):
+        with_rule(settings, piecewise(values=[0.3, 0.1]))
+
+
+def test_a_scheduled_average_can_be_paused_saved_and_turned_on_again():
+    def run():
+        return with_rule({"lr_mult": 1}, piecewise(field="ema_decay", factors=[1, 1]), {"adamw": {"ema_decay": 0.9}})
+
+    (groups, optimizer, scheduler), (_, resumed, _scheduler) = run(), run()
+    params = [param for group in groups.values() for param in group["params"]]
+    for decay in (0.9, None, 0.5):
+        groups["first"]["ema_decay"] = decay
+        train(optimizer, params, 2, scheduler)
+        resumed.load_state_dict(optimizer.state_dict())
+        assert groups["first"]["ema_decay"] == decay
+        assert ("weight_average" in optimizer.state[groups["first"]["params"][0]]) == (decay is not None)
+
+
+def test_a_plans_group_that_is_added_later_keeps_its_rule_and_its_exemption():
+    schedules = [piecewise(field="weight_decay", values=[0.4, 0.8]), piecewise(only=["first"], factors=[0.5, 0.5])]
+    groups = {"no_decay": "bias", "rules": {"first": {"match": "[02].*", "lr_mult": 1}}}
+    recipe, model = Recipe(ADAMW, groups, scheduler=schedules), mlp()
+    model[0].requires_grad_(False)
+    optimizer, scheduler = recipe.build(model, 20)
+    for group in recipe.plan(model[:1].requires_grad_(True)).param_groups():
+        optimizer.add_param_group(group)
+    train(optimizer, model.parameters(), 1)
+    assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups[-2:]] == [(0.05, 0.4), (0.05, 0)]
+    assert scheduler.last_epoch == 0
+
+
+def test_a_schedule_for_rprop_is_warned_of():
+    with pytest.warns(UserWarning, match="Rprop reads its lr only at the first step"):
+        Recipe("rprop", scheduler="cosine_decay").build(mlp(), 10)
