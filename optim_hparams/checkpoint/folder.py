@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
@@ -32,11 +31,14 @@ from .._folders import (
 )
 from .._signals import uninterrupted
 from .._torch import is_flattened_by_fsdp1
+from ..compiler.averaging import OF_BUFFER
 from ..migrate.state_dicts import is_our_scheduler
 from ..params.naming import listing, without_wrappers
-from ..params.sharding import is_distributed, is_dtensor
+from ..params.sharding import is_dtensor
 from ..schedules.progress import Progress
 from .format import Group, distinct_groups
+from .loading import confirming_loads
+from .ranks import from_all_ranks, is_first_rank, pieces_of, refuse_clashes, together
 
 _SECTIONS = {"model", "optimizer", "scheduler"}
 _OF_THE_FIRST_GROUP = ("norm_window", "skips_in_a_row")
@@ -53,37 +55,58 @@ def save_checkpoint(
         optimizer: Any optimizer whose parameters are the model's.
         scheduler: Any scheduler, or None.
     """
-    names, saved = _names_of_params(model, optimizer), optimizer.state_dict()
+    with together():
+        weights = _weights_of(model)  # first, since this makes FSDP2 put its shards back in place of gathered weights
+        names = _names_of_params(model, optimizer)
+        of_optimizer = _optimizer_to_save(optimizer, names)
+        progress = None if scheduler is None else scheduler.state_dict()
+        pieces = pieces_of(optimizer, names)
+    of_this_rank = os.path.abspath(folder), new_part(), of_optimizer["param_groups"], pieces
+    folders, parts, groups, pieces_by_rank = zip(*from_all_ranks(of_this_rank))
+    if len(set(folders)) > 1:
+        raise ValueError(f"all ranks must save to one folder, but they have {listing(sorted(set(folders)))}")
+    refuse_clashes(list(itertools.chain(*pieces_by_rank)))
+    of_optimizer["param_groups"] = list({tuple(group["params"]): group for group in itertools.chain(*groups)}.values())
+
+    entries = {"model": {name: with_keys_noted(value) for name, value in weights.items()}, "optimizer": of_optimizer}
+    if progress is not None:
+        entries["scheduler"] = progress if is_our_scheduler(progress) else _schedulers_of_ranks(progress, names)
+    _write(entries, Path(folder, parts[0]))
+
+
+def _optimizer_to_save(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
+    """Its `state_dict()`, with names in place of the parameters' numbers."""
+    saved = optimizer.state_dict()
     name_of = dict(zip(itertools.chain(*(group["params"] for group in saved["param_groups"])), names.values()))
+    states = {name_of[key]: with_keys_noted(state) for key, state in saved["state"].items() if key in name_of and state}
     groups = [{**group, "params": [name_of[key] for key in group["params"]]} for group in saved["param_groups"]]
-    # In a tuple, a value comes back as it was. Otherwise torch would turn its keys to text, and drop what is empty.
     others = {key: value for key, value in saved["state"].items() if key not in name_of}
-    of_optimizer: dict[str, Any] = {key: (value,) for key, value in {**saved, "other_state": others}.items()}
-    states = {name_of[key]: state for key, state in saved["state"].items() if key in name_of and state}
-    of_optimizer["state"] = {name: with_keys_noted(state) for name, state in states.items()}
+    # torch saves a tuple whole.
+    rest = {key: (value,) for key, value in {**saved, "other_state": others}.items()}
+    return {**rest, "state": states, "param_groups": groups}
 
-    of_ranks = _from_all_ranks((os.path.abspath(folder), new_part(), groups, _unshared_names(optimizer, names)))
-    _refuse_clashes(of_ranks)
-    of_optimizer["param_groups"] = list({tuple(g["params"]): g for _, _, gs, _ in of_ranks for g in gs}.values())
-    weights = _together(lambda: _weights_of(model))
-    entries: dict[str, Any] = {
-        "model": {name: with_keys_noted(value) for name, value in weights.items()},
-        "optimizer": of_optimizer,
-    }
-    if scheduler is not None:
-        progress = scheduler.state_dict()
-        entries["scheduler"] = progress if is_our_scheduler(progress) else (progress,)
 
-    part, is_first_rank = Path(folder, of_ranks[0][1]), not is_distributed() or dist.get_rank() == 0
-    _together(lambda: _prepare_folder(part.parent) if is_first_rank else None)
+def _schedulers_of_ranks(progress: Any, names: Mapping[Tensor, str]) -> Any:
+    """torch's schedulers hold their groups' lrs. If stages differ in those, each one's follows under its names."""
+    by_names = dict(from_all_ranks((frozenset(names.values()), progress)))
+    return (progress, by_names) if len(set(map(repr, by_names.values()))) > 1 else (progress,)
+
+
+def _write(entries: dict[str, Any], part: Path) -> None:
+    with together():
+        if is_first_rank():
+            _prepare_folder(part.parent)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.save(entries, checkpoint_id=part)
+            # Buffers may differ between replicas, and DDP goes on from those of the first rank.
+            dcp.save(entries, checkpoint_id=part, planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True))
     except dcp.CheckpointException as failed:  # all ranks get it, but `except Exception` would not catch it
         shutil.rmtree(part, ignore_errors=True)
         raise next(iter(failed.failures.values()))[0] from failed
-    _together(lambda: _replace_earlier_saves(part) if is_first_rank else None)
+    with together():
+        if is_first_rank():
+            _replace_earlier_saves(part)
 
 
 def _weights_of(model: nn.Module) -> dict[str, Any]:
@@ -104,28 +127,6 @@ def _prepare_folder(folder: Path) -> None:
     if others:
         problem = f"has {listing(sorted(others))} in its checkpoint, which this save would erase"
         raise ValueError(f"{folder} {problem}. Choose another folder")
-
-
-def _unshared_names(optimizer: Any, names: Mapping[Tensor, str]) -> set[str]:
-    """The names of plain tensors that differ between ranks, as the optimizer's `clip.across` tells."""
-    if (clip := getattr(optimizer, "clip", None)) is None or getattr(clip, "across", None) is None:
-        return set()
-    if clip.process_group is not None and 0 not in dist.get_process_group_ranks(clip.process_group):
-        return set()  # it is a replica of one of the ranks in rank 0's group
-    split = optimizer._clipping.split
-    return {name for param, name in names.items() if not is_dtensor(param) and (split is None or id(param) in split)}
-
-
-def _refuse_clashes(of_ranks: list[tuple[str, str, list[Group], set[str]]]) -> None:
-    folders = sorted({folder for folder, *_ in of_ranks})
-    if len(folders) > 1:
-        raise ValueError(f"all ranks must save to one folder, but they have {listing(folders)}")
-    holders = Counter(name for *_, unshared in of_ranks for name in unshared)
-    if clashing := sorted(name for name, count in holders.items() if count > 1):
-        raise ValueError(
-            f"ranks hold different values under the names {listing(clashing)}, and only one rank's would be saved. "
-            "Give each rank's modules names of their own, or have each rank `torch.save` its `state_dict()`s"
-        )
 
 
 def _replace_earlier_saves(part: Path) -> None:
@@ -152,21 +153,22 @@ def load_checkpoint(
     Raises:
         ValueError: If the checkpoint is damaged, newer, or not this run's.
     """
-    live_weights = _together(lambda: _weights_of(model))
-    on_any_rank = set(itertools.chain(*_from_all_ranks(list(map(without_wrappers, live_weights)))))
-
-    def read() -> tuple[dict[str, Any], dict[str, Any], Any]:
+    with together():
+        live_weights = _weights_of(model)
+    on_this_rank = set(map(without_wrappers, live_weights))
+    on_any_rank = set(itertools.chain(*from_all_ranks(on_this_rank)))
+    with together():
         saved = Folder(folder)
         tops = {path[0] for path in saved.entries}
         if lacking := {"model", "optimizer", *["scheduler"] * (scheduler is not None)} - tops:
             raise CheckpointError(f"{saved.path} has no {listing(sorted(lacking))}: it holds {listing(sorted(tops))}")
-        weights = _read_weights(saved, live_weights, on_any_rank)
-        progress = None if scheduler is None else _read_scheduler(saved, scheduler)
-        return weights, _read_optimizer(saved, optimizer, model), progress
+        weights, names = _read_weights(saved, live_weights, on_any_rank), _names_of_params(model, optimizer)
+        progress = None if scheduler is None else _read_scheduler(saved, scheduler, names)
+        of_optimizer = _read_optimizer(saved, optimizer, names, on_this_rank, on_any_rank)
 
-    weights, of_optimizer, progress = _together(read)
     with uninterrupted():
-        optimizer.load_state_dict(of_optimizer, **options)  # the last that may refuse
+        with together() as compare_ranks, confirming_loads(compare_ranks):
+            optimizer.load_state_dict(of_optimizer, **options)  # the last that may refuse
         set_model_state_dict(model, weights)
         if scheduler is not None:
             scheduler.load_state_dict(progress)
@@ -200,9 +202,12 @@ def _to_fill(saved: Folder, path: EntryPath, param: Any) -> Any:
     return torch.empty_like(param, dtype=entry.properties.dtype, device="cpu", requires_grad=False)
 
 
-def _read_scheduler(saved: Folder, scheduler: Any) -> Any:
+def _read_scheduler(saved: Folder, scheduler: Any, names: Mapping[Tensor, str]) -> Any:
     values = saved.read(path for path in saved.entries if path[0] == "scheduler")
-    progress = _unpacked(nested(values)["scheduler"])
+    progress = _unpacked(packed := nested(values)["scheduler"])
+    if isinstance(packed, tuple) and packed[1:] and (progress := packed[1].get(frozenset(names.values()))) is None:
+        problem = "has another scheduler for each rank's parameters, and none for just those of this rank"
+        raise CheckpointError(f"{saved.path} {problem}. Split the model as it was, or load without the scheduler")
     if is_our_scheduler(live := scheduler.state_dict()):
         Progress.read(progress)
     elif isinstance(progress, Mapping):  # its own load would take any keys, or fail when all else has changed
@@ -217,21 +222,30 @@ def _unpacked(value: Any) -> Any:
     return value[0] if isinstance(value, tuple) else value
 
 
-def _read_optimizer(saved: Folder, optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
-    """A `state_dict()` for this rank's parameters, in their order."""
-    names = _names_of_params(model, optimizer)
-    trained, of_this_rank = set(names.values()), {without_wrappers(name) for name, _ in model.named_parameters()}
+def _read_optimizer(
+    saved: Folder, optimizer: Optimizer, names: Mapping[Tensor, str], on_this_rank: set[str], on_any_rank: set[str]
+) -> dict[str, Any]:
+    """A `state_dict()` for this rank's parameters, in their order. The sets have the names in the model's."""
+    trained = set(names.values())
     paths = _unflattened([path for path in saved.entries if path[0] == "optimizer"])
     values = saved.read(path for path, place in paths.items() if place[0] != "state")
     rest = nested({paths[path]: value for path, value in values.items()})
     found = _saved_places(rest.pop("param_groups", []), names.values())
 
-    if unused := [name for name in found if name in of_this_rank and name not in trained]:
+    if unused := [name for name in found if name in on_this_rank and name not in trained]:
         warnings.warn(f"the optimizer no longer has {listing(unused)}, whose saved state is dropped", stacklevel=5)
     number_of = {found[name][1]: number for number, name in enumerate(names.values()) if name in found}
     params = list(names)
     of_states = {path: place for path, place in paths.items() if place[0] == "state" and place[1] in number_of}
-    targets = {path: _to_fill(saved, path, params[number_of[place[1]]]) for path, place in of_states.items()}
+    # The averages of all buffers lie in one parameter's state, which may now be another rank's.
+    for path, (_, _, key, *_) in [pair for pair in paths.items() if _is_of_buffer(pair[1])]:
+        buffer = without_wrappers(key.removeprefix(OF_BUFFER))
+        if buffer in on_this_rank and number_of:
+            of_states[path] = "state", next(iter(number_of)), key
+        elif buffer in on_any_rank:
+            of_states.pop(path, None)
+    likes = {path: None if _is_of_buffer(place) else params[number_of[place[1]]] for path, place in of_states.items()}
+    targets = {path: _to_fill(saved, path, like) for path, like in likes.items()}
     states = nested({of_states[path][1:]: value for path, value in saved.read(targets).items()})
     state = {number_of[key]: with_real_keys(value) for key, value in states.items()}
     state |= _unpacked(rest.pop("other_state", ({},)))
@@ -243,6 +257,10 @@ def _read_optimizer(saved: Folder, optimizer: Optimizer, model: nn.Module) -> di
         first = next(iter(found.values()))[0]
         groups[0] |= {key: first[key] for key in _OF_THE_FIRST_GROUP if key in first}
     return {**{key: _unpacked(value) for key, value in rest.items()}, "state": state, "param_groups": groups}
+
+
+def _is_of_buffer(place: EntryPath) -> bool:
+    return place[0] == "state" and len(place) > 2 and str(place[2]).startswith(OF_BUFFER)
 
 
 def _saved_places(groups: Any, names: Iterable[str]) -> dict[str, tuple[Group, str]]:
@@ -299,24 +317,3 @@ def _names_of_params(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str
             "Put everything that it trains in one module, such as an nn.ModuleDict"
         )
     return {param: known[param] for param in params}
-
-
-def _from_all_ranks(value: Any) -> list[Any]:
-    if not is_distributed():
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def _together(work: Callable[[], Any]) -> Any:
-    """If `work` fails on any rank, all of them raise."""
-    try:
-        result = work()
-    except Exception as error:
-        _from_all_ranks(f"{type(error).__name__}: {error}")
-        raise
-    for rank, problem in enumerate(_from_all_ranks(None)):
-        if problem is not None:
-            raise CheckpointError(f"rank {rank} has failed: {problem}")
-    return result

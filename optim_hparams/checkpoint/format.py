@@ -12,7 +12,7 @@ from torch import Tensor
 from .._errors import brief
 from .._nested import list_of
 from ..migrate.state_dicts import FORMAT_VERSION, upgraded_group
-from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_names
+from ..params.eight_bit import LEAST_FOR_8_BITS, eight_bit_keys, eight_bit_names
 from ..params.naming import listing
 from ..schedules.fields import UNSCHEDULED
 
@@ -39,7 +39,9 @@ def forms_in(states: Iterable[Any]) -> tuple[str, ...]:
         for key, value in state.items():
             if isinstance(value, Tensor) and value.numel() >= LEAST_FOR_8_BITS and value.is_floating_point():
                 forms.add(str(key))
-        forms |= {f"{name} as 8-bit codes" for name in eight_bit_names(state)}
+        for name in eight_bit_names(state):
+            if isinstance(state[eight_bit_keys(name)[0]], Tensor):  # torch's helpers put `{}` for what they do not find
+                forms.add(f"{name} as 8-bit codes")
     return tuple(sorted(forms))
 
 

@@ -8,7 +8,9 @@ import glob
 import json
 import math
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -38,6 +40,19 @@ _HPARAMS_ADVICE = (
 _STRICT_ADVICE = "Where `load_state_dict` is yours to call, strict=False starts such state afresh"
 
 
+_confirm: ContextVar[Callable[[], None]] = ContextVar("confirm", default=lambda: None)
+
+
+@contextmanager
+def confirming_loads(confirm: Callable[[], None]) -> Iterator[None]:
+    """Inside, a load calls `confirm` when it has checked everything and changed nothing. That may raise."""
+    token = _confirm.set(confirm)
+    try:
+        yield
+    finally:
+        _confirm.reset(token)
+
+
 def load_into(
     restorers: Sequence[Restorer],
     groups: Sequence[Group],
@@ -58,6 +73,7 @@ def load_into(
 
     for note in dict.fromkeys([*reader.leftovers(), *request.notes]):  # first, since a warning may be set to raise
         warnings.warn(note, stacklevel=5)
+    _confirm.get()()
     with uninterrupted():
         state.clear()
         for commit in commits:

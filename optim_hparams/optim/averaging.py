@@ -16,6 +16,7 @@ from ..compiler.averaging import OF_BUFFER
 from ..params.naming import describe_param, without_wrappers
 from ..params.operands import FLOATS, local
 from ..params.sharding import is_dtensor
+from ..params.wrappers import Wrappers
 from ..rules.rule import Groups
 
 
@@ -146,9 +147,5 @@ def swapped_in(
 
 
 def reshard(model: nn.Module | None) -> None:
-    """FSDP2's root stays gathered after a forward, and would not see a change of its shards."""
-    if model is None:
-        return
-    for module in model.modules():
-        if callable(method := getattr(module, "reshard", None)):
-            method()
+    if model is not None:
+        Wrappers(model).reshard()

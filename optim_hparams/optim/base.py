@@ -26,6 +26,7 @@ from ..params.coded_state import for_users
 from ..params.flattening import BY_REPLACING, FlatShardDetector
 from ..params.naming import PLANNED_FOR
 from ..params.record import Record
+from ..params.wrappers import Wrappers
 from ..step.binding import Binding
 from ..step.pending import SkipState, skipped_steps
 from ..step.plan import Member
@@ -80,6 +81,7 @@ def copyable_attributes(optimizer: Optimizer) -> dict[str, Any]:
         "recording",
         "_in_flight",
         "_flat_shards",
+        "_wrappers",
     )
     return {key: value for key, value in vars(optimizer).items() if key not in left_out and not holds_hooks(key)}
 
@@ -98,6 +100,7 @@ class ClippingOptimizer(Optimizer):
     _hparams_keyword: str | None = "hparams"  # the argument by which the user can choose that, if there is one
     _shows_averages = False
     _buffers = Buffers()
+    _wrappers: Wrappers | None = None  # known only with the model
     _averaging: list[bool] | None = None  # for each group, whether it kept an average at the last step
     _rule_optimizers: Mapping[str, str] = {}  # see `LoadRequest`
 
@@ -212,6 +215,9 @@ class ClippingOptimizer(Optimizer):
         if not self._buffers.floats():
             self.average_buffers(model)
         self._flat_shards.note_model(model)
+        self._wrappers = Wrappers(model)
+        for member in self._fused_members():
+            member._wrappers = self._wrappers
 
     def _require_averages(self) -> None:
         if not any(member._averages() for member in self._fused_members()):
@@ -316,7 +322,7 @@ class ClippingOptimizer(Optimizer):
             spike_sigma=clip.spike_sigma,
             spike_window=clip.spike_window,
             across=clip.across and (clip.process_group or "rank"),
-            split=self._clipping.split,
+            split=self._clipping.split if clip.across or self._wrappers is None else self._wrappers.beside_ddp,
             threshold=threshold,
             # A GradScaler sets these two around the step of an optimizer that was made with fused=True.
             loss_scale=getattr(self, "grad_scale", None),

@@ -11,17 +11,20 @@ evaluation, and either follows from the other and `z`.
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from .._errors import ConfigError
 from .._numbers import BELOW_ONE, BETWEEN_0_AND_1, FINITE, NOT_NEGATIVE
 from .._signals import uninterrupted
+from ..params.sharding import is_dtensor
+from ..params.wrappers import Wrappers
 from ..rules import Rule, State, Value, sqrt
 from ..rules.rule import Coefficients, Group
 from ..step.plan import Member
@@ -115,18 +118,30 @@ class AdamWScheduleFree(FusedOptimizer):
             raise ConfigError("it would have no effect: without momentum, each step follows its gradient", ["cautious"])
         return super()._read(group)
 
-    def train(self) -> None:
-        """Put the weights that are trained into the parameters. A new optimizer is in this mode."""
-        self._switch(train_mode=True)
+    def train(self, model: nn.Module | None = None) -> None:
+        """Put the weights that are trained into the parameters. A new optimizer is in this mode.
 
-    def eval(self) -> None:
-        """Put their average there, to be evaluated or saved."""
-        self._switch(train_mode=False)
+        Under FSDP2, pass the `model` unless a recipe has built this, so that its gathered weights are dropped.
+        """
+        self._switch(model, train_mode=True)
 
-    def _switch(self, train_mode: bool) -> None:
+    def eval(self, model: nn.Module | None = None) -> None:
+        """Put their average there, to be evaluated or saved. `model` is as for `train`."""
+        self._switch(model, train_mode=False)
+
+    def _reshard(self, model: nn.Module | None) -> None:
+        self._wrappers = self._wrappers if model is None else Wrappers(model)
+        if self._wrappers is not None:
+            self._wrappers.reshard()
+        elif any(is_dtensor(param) for group in self.param_groups for param in group["params"]):
+            problem = "the weights are sharded, and FSDP2 may keep using its gathered copies"
+            warnings.warn(f"{problem}: call eval(model) and train(model)", stacklevel=4)
+
+    def _switch(self, model: nn.Module | None, train_mode: bool) -> None:
         for group in self._groups():
             # Trainers call these two unasked. Inside `averaged()`, the right weights are in place already.
             if group["train_mode"] != train_mode and not self._shows_averages:
+                self._reshard(model)
                 with uninterrupted(), torch.no_grad():
                     for param in group["params"]:
                         if self.state.get(param, {}).get("z") is not None:

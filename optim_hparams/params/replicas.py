@@ -59,13 +59,15 @@ class ReplicaCheck:
         rank = dist.get_rank()
         neighbour = (rank + 1) % dist.get_world_size()
         ours, theirs = _read(rank), _read(neighbour)
-        if self._name not in ours or _is_among(ours[self._name], theirs):  # the first, in a new process group
+        if self._name not in ours or _has_replica(ours[self._name], theirs):  # the first, in a new process group
             self.is_done = True
         # An optimizer that only this rank has is no fault. One without a replica on each side is.
-        elif strangers := [norms for norms in theirs.values() if len(norms) == _NORMS and not _is_among(norms, ours)]:
+        elif strangers := [
+            norms for norms in theirs.values() if len(norms) == _NORMS and not _has_replica(norms, ours)
+        ]:
             raise ConfigError(
-                f"ranks {rank} and {neighbour} do not hold replicas of one model: their first gradient norms were "
-                f"{ours[self._name][0]:.6g} and {strangers[-1][0]:.6g}, so each has clipped and skipped alone. "
+                f"ranks {rank} and {neighbour} do not hold replicas of one model: their second gradient norms were "
+                f"{ours[self._name][-1]:.6g} and {strangers[-1][-1]:.6g}, so each has clipped and skipped alone. "
                 "If they hold pipeline stages, set `across` to 'world', or to the process group that the stages "
                 "span. If only some parameters differ, such as experts, also name those in `split`. If each rank "
                 "trains a model of its own, set `across` to 'rank'",
@@ -85,6 +87,7 @@ def _read(rank: int) -> Norms:
     return norms
 
 
-def _is_among(norms: list[float], others: Norms) -> bool:
-    known = np.array([norm for posted in others.values() for norm in posted])
-    return any(np.isclose(known, norm, rtol=_TOLERANCE, atol=0).any() for norm in norms)
+def _has_replica(norms: list[float], others: Norms) -> bool:
+    """A first norm alone shows nothing, since behind a layer that starts at zero, experts have no gradient yet."""
+    close = (np.isclose(np.c_[norms], posted, rtol=_TOLERANCE, atol=0) for posted in others.values())
+    return any(pairs.ravel()[1:].any() for pairs in close)

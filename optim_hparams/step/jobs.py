@@ -23,7 +23,7 @@ from ..params.sharding import ShardedSums
 from ..params.state import store
 from .binding import Binding, Bound
 from .buckets import COUNT, Bucket, NewState, Tensors
-from .policy import Policy, clip_adaptively
+from .policy import Policy, clip_adaptively, seed_positions
 
 EVERY = slice(None)
 
@@ -150,10 +150,7 @@ class FusedJob(Job):
             return
         self._ledger_rows = as_index(self.rows)
         self._host_columns = slice(SIGN, SIGN + len(self.program.host_numbers))
-        self._seed_positions = positions = bucket.positions
-        if policy.split:  # ranks may have different numbers of those, which must not renumber the replicated ones
-            is_split = np.array([id(param) in policy.split for param in self.binding.params])
-            self._seed_positions = np.where(is_split[positions], positions, positions - is_split.cumsum()[positions])
+        self._seed_positions = seed_positions(self.binding.params, policy)[bucket.positions]
         addresses = dict(zip(bucket.key.written, bucket.addresses.T))
         batch = Batch(self.device, bucket.shapes, self.rows, addresses, bucket.key.obstacle is not None)
         if policy.measures:

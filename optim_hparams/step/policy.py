@@ -36,7 +36,7 @@ class Policy(NamedTuple):
     spike_sigma: float | None = None
     spike_window: int = 0
     across: Any = None  # the process group whose ranks hold different parameters, or "rank". None if nobody has said
-    split: frozenset[int] | None = None  # the ids of those parameters, if not all differ
+    split: frozenset[int] | None = None  # the ids of the parameters that differ by rank, if not all do
     # The rest may change at every step.
     threshold: float = math.inf
     loss_scale: Tensor | None = None  # from a GradScaler: what the gradients are still multiplied by
@@ -75,6 +75,15 @@ class Policy(NamedTuple):
         """The one that decides to clip or to skip, if there is anything to decide."""
         decides = self.measures or self.loss_scale is not None or self.found_inf is not None
         return [decision(self.clip, self.nonfinite)] if decides else []
+
+
+def seed_positions(params: Sequence[Tensor], policy: Policy) -> np.ndarray:
+    """Ranks may have different numbers of split parameters, which must not change the replicated ones' random bits."""
+    positions = np.arange(len(params))
+    if not policy.split:
+        return positions
+    is_split = np.array([id(param) in policy.split for param in params])
+    return np.where(is_split, positions, positions - is_split.cumsum())
 
 
 def clip_adaptively(param: Tensor, grad: Any, policy: Policy) -> Tensor:

@@ -16,7 +16,7 @@ from ..params.operands import conformed, local
 from ..params.sharding import placed_like
 from ..params.widening import round_into, to_widen, widened
 from .jobs import Inputs, Job
-from .policy import Policy, clip_adaptively, squares_of
+from .policy import Policy, clip_adaptively, seed_positions, squares_of
 
 
 class Unfused:
@@ -87,7 +87,7 @@ class UnfusedJob(Job):
         if params:
             # Not every class counts its steps, so the seed itself moves on.
             seed = max(group.get("rounding_seed", 0) for group in optimizer.param_groups)
-            positions = np.arange(len(params))
+            positions = seed_positions(params, self._policy)
             round_into(params, copies, seeds_for(np.full(len(params), seed, np.uint64), positions, positions))
             for group in optimizer.param_groups:
                 group["rounding_seed"] = seed + 1

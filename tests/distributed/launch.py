@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.distributed import features, layouts, resuming, spanning
+from tests.distributed import features, folders, layouts, resuming, spanning
 from tests.distributed.models import FSDP2_KNOWS_CPU
 
 SCENARIOS = {
@@ -38,14 +38,23 @@ SCENARIOS = {
         resuming.shards_of_release_0_3_0_resume,
         resuming.collectives_reach_8bit_state,
         features.prodigy_and_schedule_free_see_all_shards,
+        folders.stages_with_the_same_names_are_refused,
+        folders.a_sharded_run_saves_after_an_evaluation_and_resumes_its_averages,
+        folders.replicas_resume_with_the_first_ranks_buffers,
+        folders.stages_get_their_own_averages_of_one_models_buffers,
+        folders.each_stage_gets_its_own_torch_scheduler_back,
+        folders.all_ranks_raise_if_one_fails,
+        folders.evaluating_a_sharded_schedule_free_run_changes_nothing,
         spanning.worked_examples,
         spanning.pipeline_stages,
         spanning.experts_beside_shared_weights,
         spanning.shared_bf16_weights_round_alike_beside_any_number_of_experts,
+        spanning.shared_weights_round_alike_for_other_libraries_and_without_a_clip,
         spanning.stages_skip_together,
         spanning.replicas_raise_no_alarm,
         spanning.the_check_never_waits_for_another_rank,
         spanning.different_parameters_are_refused_until_across_is_set,
+        spanning.experts_whose_first_gradient_is_zero_are_found,
     ],
     4: [
         layouts.mixed_meshes,

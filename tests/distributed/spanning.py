@@ -133,6 +133,28 @@ def shared_bf16_weights_round_alike_beside_any_number_of_experts(folder):
     assert len(shared.unique()) == 2
 
 
+def shared_weights_round_alike_for_other_libraries_and_without_a_clip(folder):
+    for key, clip in ("adamax", {"across": "world", "split": ["experts.*"]}), ("adamax", None), ("adamw", None):
+        torch.manual_seed(0)
+        shared = nn.parallel.DistributedDataParallel(nn.Linear(32, 32).bfloat16())
+        experts = nn.Sequential(*(nn.Linear(32, 32).bfloat16() for _ in range(1 + dist.get_rank())))
+        optimizer, _ = Recipe(key, clip=clip).build({"experts": experts, "shared": shared})
+        experts(shared(noise((4, 32), dist.get_rank(), torch.bfloat16))).sum().backward()
+        optimizer.step()
+        dist.all_gather_object(gathered := [None, None], shared.module.weight.detach())
+        assert_identical(*gathered)
+
+
+def experts_whose_first_gradient_is_zero_are_found(folder):
+    optimizer = optim.SGD([expert := param([0.0], 0.0), param([0.0], 21.0)], lr=1, clip=1.0)
+    steps_in_time(optimizer, 1)
+    expert.grad.fill_(5.0 + dist.get_rank())
+    with contextlib.suppress(ConfigError):
+        steps_in_time(optimizer, 1)
+    with pytest.raises(ConfigError, match="do not hold replicas"):
+        steps_in_time(optimizer, 1)
+
+
 def stages_skip_together(folder):
     rank = dist.get_rank()
     for clip, nonfinite in (Clip(across="world"), "auto"), (Clip(threshold=0, across="world"), "skip"):
