@@ -211,7 +211,7 @@ def _read_scheduler(saved: Folder, scheduler: Any, names: Mapping[Tensor, str]) 
     if is_our_scheduler(live := scheduler.state_dict()):
         Progress.read(progress)
     elif isinstance(progress, Mapping):  # its own load would take any keys, or fail when all else has changed
-        ours, theirs = ({key for key in side if not str(key).startswith("_")} for side in (live, progress))
+        ours, theirs = (side.keys() - {"verbose"} for side in (live, progress))  # the one key that torch has dropped
         if ours - theirs and theirs - ours:  # another release of the same class only has more keys, or fewer
             lacking = listing(sorted(ours - theirs))
             raise CheckpointError(f"the scheduler in {saved.path} is no {type(scheduler).__name__}: it lacks {lacking}")

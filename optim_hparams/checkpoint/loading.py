@@ -201,10 +201,11 @@ def _unsaved_group(current: Group, saved_groups: Sequence[Group]) -> Group:
 
 def _at_the_same_point(current: Group, saved_groups: Sequence[Group]) -> Group:
     """The lr at the checkpoint's point of the schedule, for a group that keeps its own settings."""
-    saved = next((group for group in saved_groups if group.get("initial_lr") and group.get("lr") is not None), None)
-    if saved is None or current.get("initial_lr") is None:
-        return {}
-    return {"lr": saved["lr"] * (float(current["initial_lr"]) / float(saved["initial_lr"]))}
+    for saved in saved_groups if current.get("initial_lr") is not None else ():
+        # torch's ReduceLROnPlateau notes no `initial_lr`.
+        if (base := saved.get("initial_lr", saved.get("decay_lr"))) and saved.get("lr") is not None:
+            return {"lr": saved["lr"] * (float(current["initial_lr"]) / float(base))}
+    return {}
 
 
 def _base_lr(group: Group) -> float:

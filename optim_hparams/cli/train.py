@@ -10,6 +10,7 @@ from typing import Any
 from .._errors import ConfigError, printable
 from .._files import write_text
 from ..config import interpolation, yaml_io
+from ..params.naming import listing
 from ..recipe import Recipe
 from ..trainer import folder as files
 from ..trainer.loop import DivergedError, Trainer
@@ -60,9 +61,10 @@ def run(args: argparse.Namespace) -> None:
             return
         record = recipe.to_yaml() + yaml_io.dump(interpolation.escape(settings.to_dict()))
         if folder is not None and recorded != (recipe, settings):
-            warnings.warn(
-                f"the recipe differs from {folder / files.RECIPE}, and replaces it from here on", stacklevel=1
-            )
+            before, now = (each.to_flat() | its.to_dict() for each, its in (recorded, (recipe, settings)))  # type: ignore[union-attr]
+            keys = listing([key for key in before | now if before.get(key) != now.get(key)], str)
+            message = f"the recipe differs from {folder / files.RECIPE} in {keys}, and replaces it from here on"
+            warnings.warn(message, stacklevel=1)
         folder = folder or files.create(output)
         files.remove_partial_files(folder)
         write_text(folder / files.RECIPE, record)

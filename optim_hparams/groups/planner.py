@@ -151,7 +151,8 @@ def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, blo
     name = "+".join(filter(None, [*name_parts, causes.matrices, "no_decay" if causes.exempt else ""])) or "default"
     settings = {**values, "lr_mult": lr_mult * overall, "name": name}
     is_exempt = causes.exempt and not values.get("weight_decay")
-    set_by = {key: rule.name for rule in rules for key in (*rule.settings, *["lr"] * bool(rule.optimizer))}
+    set_by = {key: rule.name for rule in rules if rule.optimizer for key in ("lr", "weight_decay")}
+    set_by |= {key: rule.name for rule in rules for key in rule.settings}
     return GroupPlan(
         optimizer=optimizer,
         settings=settings,

@@ -19,6 +19,7 @@ from .registration import optimizer_registry
 # ruff: noqa: UP045  # yahp takes no `X | None`
 
 _SELECTORS = ("match", "regex", "type", "ndim", "kind", "exclude")
+SELECTION_KEYS = {*_SELECTORS, "first_name_only", "optional"}
 
 
 @dataclass
@@ -157,7 +158,7 @@ class Grouping:
         saved = {key: value for key, value in rule._values().items() if value not in (None, [])} | settings
         if rule_optimizer:
             saved["optimizer"] = optimizer_registry._write(self.optimizers[rule_optimizer])
-        if saved.keys() <= {*_SELECTORS, "first_name_only", "optional"}:
+        if saved.keys() <= SELECTION_KEYS:
             raise ConfigError(
                 "the rule sets nothing: give it lr_mult, wd_mult, freeze or a field of the optimizer. "
                 "If it only names parameters for a schedule's `only`, give it `lr_mult: 1`"

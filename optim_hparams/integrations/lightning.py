@@ -60,10 +60,18 @@ def configure_optimizers(
     return {"optimizer": optimizer, "lr_scheduler": stepped}
 
 
-def _prefix(module: lightning.LightningModule, model: Modules | None) -> str:
+def _prefix(module: lightning.LightningModule, model: Any) -> str:
     """What goes before the logged names, so that two optimizers do not overwrite each other's figures."""
-    names = model if isinstance(model, Mapping) else [name for name, part in module.named_modules() if part is model]
-    return f"{'+'.join(names)}/" if any(names) else ""
+    if model is None or model is module:
+        return ""
+    names = {part: name for name, part in module.named_modules()}
+    if isinstance(model, Mapping):
+        return f"{'+'.join(model)}/"
+    # A slice of a Sequential, say, has no name, but its parts have.
+    parts = (
+        [model] if model in names else [part for part in model.children() if next(part.parameters(), None) is not None]
+    )
+    return f"{'+'.join(names.get(part, type(part).__name__) for part in parts) or type(model).__name__}/"
 
 
 def _sizes(trainer: lightning.Trainer, tokens_per_sample: int | None) -> dict[str, Any]:
@@ -123,9 +131,13 @@ class _RecipeCallback(lightning.Callback):
 
     def replaces(self, other: object) -> bool:
         """An earlier call's for the same part of the model, or for the whole."""
-        return isinstance(other, _RecipeCallback) and (
-            other._prefix == self._prefix or "" in (other._prefix, self._prefix)
-        )
+        if not isinstance(other, _RecipeCallback):
+            return False
+        is_same_part = other._prefix == self._prefix and not other._params().isdisjoint(self._params())
+        return is_same_part or "" in (other._prefix, self._prefix)
+
+    def _params(self) -> set[Any]:
+        return {param for group in self._optimizer.param_groups for param in group["params"]}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.lr_ratios.take_suggestion()
@@ -134,6 +146,10 @@ class _RecipeCallback(lightning.Callback):
         if self._follows_estimate and trainer.max_steps == self._estimated_steps and len(trainer.optimizers) > 1:
             message = "max_steps counts the steps of all optimizers together, so this schedule would not reach its end"
             warnings.warn(f"{message}. Give `configure_optimizers` its own total_steps", stacklevel=2)
+        savers = trainer.checkpoint_callbacks
+        if self._validates_averages and any(getattr(saver, "save_weights_only", False) for saver in savers):
+            message = "the averages are validated, but with save_weights_only a checkpoint has just the live weights"
+            warnings.warn(f"{message}. Turn it off, since the averages are in the optimizer's state", stacklevel=2)
         if hasattr(self._optimizer, "eval"):  # callbacks are not told of every way of saving
             self._saving_hook = pl_module.register_state_dict_pre_hook(_Hook(self._show_average))
 

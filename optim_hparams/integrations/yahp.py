@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import copy
 import dataclasses
+import functools
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -19,8 +21,9 @@ from yahp.inheritance import load_yaml_with_inheritance
 from .._errors import ConfigError, fold, under, unknown
 from ..config import arguments
 from ..config.flags import is_flag
+from ..config.merge import merge
 from ..config.node import SEARCH, SECTIONS
-from ..config.reading import leading_keys
+from ..config.reading import leading_keys, root_of
 from ..hparams.catalog import RegistryCatalog
 from ..recipe import Recipe, as_recipe
 
@@ -76,23 +79,31 @@ class RecipeMixin(yahp.Hparams):
         file = named.file or f
         is_path = isinstance(file, str | os.PathLike)
         if file is not None:
-            data = load_yaml_with_inheritance(os.fspath(file)) if is_path else yaml.safe_load(file)
+            data = _load_trainers_file(file) if is_path else yaml.safe_load(file)
         data = dict(data or {})
         for name in cls._recipe_fields:
-            source = cls._source_of(name, data, Path(file).parent if is_path else Path())
-            recipe, words = cls._load_recipe(name, source, words)
+            layers = _layers_in(Path(file), name) if is_path else [data[name]] if data.get(name) is not None else []
+            recipe, words = cls._load_recipe(name, cls._source_of(name, layers), words)
             data |= {} if recipe is None else {name: _Loaded(recipe=recipe)}
         return super().create(data=data, cli_args=words)
 
     @classmethod
-    def _source_of(cls, name: str, data: Mapping[str, Any], folder: Path) -> Any:
-        """What the trainer's file has for a recipe, or else the field's default."""
-        source, field = data.get(name), cls.__dataclass_fields__[name]
-        if isinstance(source, str):
-            return folder / os.path.expanduser(source)
-        if source is None and field.default_factory is not dataclasses.MISSING:
-            return field.default_factory()
-        return field.default if source is None and field.default is not dataclasses.MISSING else source
+    def _source_of(cls, name: str, layers: list[Any]) -> Any:
+        """What the trainer's files have for a recipe, or else the field's default."""
+        if not layers:
+            field = cls.__dataclass_fields__[name]
+            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            return None if default is dataclasses.MISSING else default
+        if len(layers) == 1:
+            return Path(layers[0]).expanduser() if isinstance(layers[0], str) else layers[0]
+        with under(name):
+            catalog = RegistryCatalog()
+            merged = functools.reduce(
+                functools.partial(merge, catalog=catalog), (root_of(each, catalog) for each in layers)
+            )
+            for layer in layers:
+                _refuse_other_keys(layer, merged)
+        return merged
 
     @classmethod
     def _load_recipe(cls, name: str, source: Any, words: list[str]) -> tuple[Recipe | None, list[str]]:
@@ -113,7 +124,7 @@ class RecipeMixin(yahp.Hparams):
         if not (source or bare or overrides):
             return None, rest
         with under(name):
-            _refuse_other_keys(source)
+            _refuse_other_keys(source, source)
             return Recipe.load(source, [*bare, *overrides]), rest
 
     def _with_dicts(self) -> Any:
@@ -127,6 +138,46 @@ class RecipeMixin(yahp.Hparams):
 
     def validate(self) -> None:
         self._with_dicts().validate()
+
+
+def _load_trainers_file(path: Any) -> dict[str, Any]:
+    """yahp would complain that a recipe file which a field inherits has no such field."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        inherited = Path(record.getMessage().partition("inherited YAML file: ")[2])
+        return not (inherited.is_file() and "optimizer" in _read_as_yahp_does(inherited))
+
+    logger = logging.getLogger(load_yaml_with_inheritance.__module__)
+    logger.addFilter(is_news)
+    try:
+        return load_yaml_with_inheritance(os.fspath(path))
+    finally:
+        logger.removeFilter(is_news)
+
+
+def _read_as_yahp_does(file: Path) -> dict[str, Any]:
+    return yaml.full_load(file.read_bytes()) or {}
+
+
+def _layers_in(file: Path, name: str) -> list[Any]:
+    """The files and mappings that make up a field's recipe, of which later ones win.
+
+    yahp's own merge would drop a `null` and the recipe files that the field inherits, and forget where paths start.
+    """
+
+    def parents_of(mapping: Mapping[str, Any]) -> list[Path]:
+        named = mapping.get("inherits") or []
+        return [file.parent / os.path.expanduser(path) for path in ([named] if isinstance(named, str) else named)]
+
+    data = _read_as_yahp_does(file)
+    if isinstance(value := data.get(name), str):
+        return [file.parent / os.path.expanduser(value)]
+    layers = [layer for parent in parents_of(data) for layer in _layers_in(parent, name)]
+    if not isinstance(value, Mapping):
+        return layers if value is None else [value]
+    for parent in parents_of(value):  # a trainer's file, or a recipe's
+        layers += _layers_in(parent, name) or [parent]
+    return [*layers, {key: section for key, section in value.items() if key != "inherits"}]
 
 
 def _take_flags_of(name: str, words: list[str]) -> tuple[list[str], list[str], list[str]]:
@@ -147,11 +198,11 @@ def _take_flags_of(name: str, words: list[str]) -> tuple[list[str], list[str], l
     return files, overrides, rest
 
 
-def _refuse_other_keys(source: Any) -> None:
-    """A file may hold a trainer's other keys, but the field holds only the recipe."""
+def _refuse_other_keys(source: Any, whole: Any) -> None:
+    """A file may hold a trainer's other keys, but the field holds only the recipe, which is `whole` once merged."""
     if isinstance(source, Mapping):
         known = (*SECTIONS, SEARCH, "inherits")
-        allowed = {*map(fold, known), *leading_keys(source, RegistryCatalog())}
+        allowed = {*map(fold, known), *leading_keys(whole, RegistryCatalog())}
         for key in source:
             if fold(key) not in allowed:
                 raise ConfigError(unknown("key", key, known), [key])

@@ -113,6 +113,8 @@ def _equivalent(optimizer: Optimizer, entry: Foreign, options: Mapping[str, Any]
         group.update(
             {name: options[name] for name in defaults_of("add-on", "torch") if name in options}, lr=original["lr"]
         )
+        if group.get("initial_lr") is not None:  # a scheduler may have lowered the lr already
+            group.setdefault("decay_lr", float(group["initial_lr"]))
         if exempt := [n for n, param in enumerate(group["params"]) if id(param) in held.in_fp32]:
             group[IN_FP32] = exempt
 

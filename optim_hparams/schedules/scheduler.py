@@ -30,7 +30,7 @@ from .plateau import Plateau
 from .position import Position
 from .progress import Progress
 from .shapes import Schedule
-from .tracks import EXEMPT, Driver, Track, drivers_of
+from .tracks import Driver, Labels, Track, drivers_of
 
 _RESUME_TOLERANCE = 1e-6
 _RESIZED_TOLERANCE = 0.02  # shares of the run are rounded to whole steps, whose size has changed
@@ -175,6 +175,11 @@ class Scheduler(LRScheduler):
         self._resume.progress = progress
         self._go_on_from(progress)
 
+    def _begin_resume(self, state_dict: dict[str, Any]) -> None:
+        """Load ahead of the optimizer. Its earlier loads do not count: Accelerate makes one just to move the state."""
+        self._resume = _Resume()
+        self.load_state_dict(state_dict)
+
     def __repr__(self) -> str:
         return f"Scheduler(step={self.last_epoch}, max_steps={self.max_steps}, main_lr={self.main_lr:.4g})"
 
@@ -213,7 +218,7 @@ class Scheduler(LRScheduler):
         labels = {tuple(map(id, account.group["params"])): account.labels for account in accounts}
         self._accounts = [
             known.get(id(group))
-            or self._open(group, labels.get(tuple(map(id, group["params"])), _labels_of_added(group)))
+            or self._open(group, labels.get(tuple(map(id, group["params"])), _labels_of_added(group, self.optimizer)))
             for group in groups
         ]
         return [account for account in self._accounts if id(account.group) not in known]
@@ -260,7 +265,7 @@ class Scheduler(LRScheduler):
         self.optimizer.register_load_state_dict_post_hook(weakly(self._after_optimizer_load))
 
     def _add_at_current_lr(self, group: dict[str, Any]) -> None:
-        if driver := drivers_of(group, _labels_of_added(group), self._tracks).get("lr"):
+        if driver := drivers_of(group, _labels_of_added(group, self.optimizer), self._tracks).get("lr"):
             factor = driver.factor(self._position.exact(self.last_epoch))
             if factor == 0 and group["lr"] == 0:
                 message = "a group was added with lr 0 while the schedule is at 0, so it will never train"
@@ -325,10 +330,12 @@ class Scheduler(LRScheduler):
         return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
 
 
-def _labels_of_added(group: dict[str, Any]) -> list[str]:
+def _labels_of_added(group: dict[str, Any], optimizer: Optimizer) -> Labels:
     """No rule made a group that was added during the run, so `only` matches its name, or a part of a plan's."""
-    parts = (name := str(group.get("name"))).split("+")
-    return [name, *parts, *[EXEMPT] * ("no_decay" in parts and not group.get("weight_decay"))]
+    parts, default = (name := str(group.get("name"))).split("+"), optimizer.defaults.get("weight_decay")
+    if default and "lr_mult" in group:  # it is from a plan, so its decay has the rules' multipliers in it
+        return Labels([name, *parts], fields.unscheduled(group).get("weight_decay", default) / default)
+    return Labels([name, *parts], float("no_decay" not in parts))
 
 
 def weakly(method: Callable[[], None]) -> Callable[..., None]:

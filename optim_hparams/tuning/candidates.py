@@ -13,6 +13,8 @@ from ..hparams import OptimizerHparams
 from ..hparams import optimizer_registry as registry
 from ..hparams.base import default_of
 from ..hparams.catalog import RegistryCatalog
+from ..hparams.groups import SELECTION_KEYS
+from ..hparams.schedule_registry import read_schedules
 from ..optim.options import defaults_of
 from ..recipe import SHARED_WITH_MUON, Recipe, muon_on_hidden_matrices
 from .scales import SHRINKS, shrink_per_decay, usual_lr
@@ -60,7 +62,8 @@ class Candidate:
         return _whole_field(key) in map(fold, self._hparams._values())
 
     def fixes(self, key: str) -> bool:
-        return _whole_field(key) in map(fold, self._fixed)
+        fixed = set(map(fold, self._fixed))
+        return _whole_field(key) in fixed or fold(field_of(key)) in fixed | set(map(_whole_field, self._fixed))
 
     def add(self, key: str, values: Values, is_field: bool) -> None:
         """`is_field` says whether any candidate has `key` as a field. This one leaves out what it lacks or fixes."""
@@ -99,7 +102,7 @@ class Candidate:
     def recipe(self, settings: Mapping[str, Any]) -> Recipe:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the file's own have been shown once
-            sections, files_shrink = self._sections(self.of_the_file(settings))
+            sections, files_shrinks = self._sections(self.of_the_file(settings))
             if LR in settings:
                 lr = _fields_in(self._lead(self._with_fields(sections, {LR: settings[LR]})))["lr"]
                 _scale_lrs(sections, lr, _fields_in(self._lead(sections)))
@@ -108,7 +111,8 @@ class Candidate:
             if SHRINK in settings:
                 _set_shrink(_holders(sections), settings[SHRINK])
             elif self._keeps_shrink and _DECAY not in map(fold, fields):
-                _set_shrink([sections, self._lead(sections)], files_shrink)
+                _set_shrink([self._lead(sections)], files_shrinks[-1])
+                _set_shrink([sections], files_shrinks[0])  # which is the lead too, unless that is Muon
             return Recipe.load(sections)
 
     def _with_fields(self, sections: Sections, fields: Mapping[str, Any]) -> Sections:
@@ -121,19 +125,19 @@ class Candidate:
         overrides |= {f"optimizer.{key}": value for key, value in fields.items() if fold(key) in shared}
         return Recipe.load(sections, overrides).to_dict()
 
-    def _sections(self, overrides: Mapping[str, Any]) -> tuple[Sections, float]:
-        """The file's recipe with this optimizer as its main one, and the shrink of the file's own."""
+    def _sections(self, overrides: Mapping[str, Any]) -> tuple[Sections, list[float]]:
+        """The file's recipe with this optimizer as its main one, and the shrinks of the file's own and of its Muon."""
         sections = self._load(overrides).to_dict()
-        shrink = _fields_in(sections).get("weight_decay", 0) * _shrink_per_decay(sections)
+        written = [sections, *_muons(_holders(sections))[:1]]
+        shrinks = [_fields_in(holder).get("weight_decay", 0) * _shrink_per_decay(holder) for holder in written]
         if self._replaces_main:
             _refuse_values_of_one_optimizer(sections, self.name)
             sections["optimizer"] = registry._write(self._in_place_of(_fields_in(sections)))
         if self.name == "muon":
-            sections = muon_on_hidden_matrices(sections)
-        elif self._choice is not None:  # Muon's rule is what makes the candidate `muon`
-            kept = {name: rule for name, rule in _rules(sections).items() if not _muons([rule])}
-            sections["param_groups"]["rules"] = kept
-        return self._with_fields(sections, self._fixed), shrink
+            return muon_on_hidden_matrices(self._with_fields(sections, self._fixed)), shrinks
+        if self._choice is not None:
+            _remove_muon(sections)
+        return self._with_fields(sections, self._fixed), shrinks
 
     def _in_place_of(self, before: Mapping[str, Any]) -> OptimizerHparams:
         """This optimizer at its usual lr, with the add-ons of the one `before`."""
@@ -142,7 +146,8 @@ class Candidate:
         if (lr_field := registry[self.name].__dataclass_fields__.get("lr")) and default_of(lr_field) is MISSING:
             fields["lr"] = 1e-3  # for now, since the usual lr depends on the other fields
         unfixed = {key: value for key, value in (fields | add_ons).items() if not self.fixes(key)}
-        hparams = registry._read({self.name: unfixed | self._fixed})
+        fixed = {key: value for key, value in self._fixed.items() if fold(key) not in BETA_FLAGS}  # those come later
+        hparams = registry._read({self.name: unfixed | fixed})
         if not self.fixes(LR) and (lr := usual_lr(hparams)):
             return registry._read({self.name: {**hparams._values(), "lr": float(f"{lr:.3g}")}})
         return hparams
@@ -206,6 +211,17 @@ def _scale_lrs(sections: Sections, lr: float, leads: dict[str, Any]) -> None:
         if settings is not leads and settings.get("lr") and leads["lr"]:
             settings["lr"] = float(f"{settings['lr'] * lr / leads['lr']:.3g}")
     leads["lr"] = lr
+
+
+def _remove_muon(sections: Sections) -> None:
+    """Muon's rule is what makes the candidate `muon`. If a schedule names the rule, it stays as a selection."""
+    rules = _rules(sections)
+    scheduled = {name for schedule in read_schedules(sections["scheduler"]) for name in schedule.only}
+    for name in [name for name, rule in rules.items() if _muons([rule])]:
+        if name in scheduled:
+            rules[name] = {key: value for key, value in rules[name].items() if key in SELECTION_KEYS} | {"lr_mult": 1}
+        else:
+            del rules[name]
 
 
 def _refuse_values_of_one_optimizer(sections: Sections, successor: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat
@@ -15,7 +14,7 @@ from ..optim import TooManySkipsError
 from ..recipe import Recipe
 from .candidates import LR, Candidate
 from .result import SearchRun
-from .section import SearchRange, Values, combinations_of
+from .section import SearchRange, Values
 
 Objective = Callable[[Recipe, int], SupportsFloat | Iterator[SupportsFloat]]
 
@@ -62,13 +61,15 @@ def choose_settings(candidate: Candidate, trial: Trial, slot: int, trials: int) 
 
 def _choices_due(space: Mapping[str, Values], slot: int) -> dict[str, int]:
     """The numbers of the choices that are not left to the sampler, which would repeat some and never try others."""
-    if (count := combinations_of(space)) is None:
-        return {key: slot for key, values in space.items() if isinstance(values, list) and slot < len(values)}
-    # Strides of about the golden ratio reach every combination once, and spread any first few evenly.
-    stride = next(size for size in itertools.count(count * 618 // 1000) if math.gcd(size, count) == 1)
-    rest, due = slot * stride % count, {}
-    for key, values in space.items():
-        rest, due[key] = divmod(rest, len(values))
+    lists = {key: values for key, values in space.items() if isinstance(values, list)}
+    if len(lists) < len(space):
+        return {key: slot for key, values in lists.items() if slot < len(values)}
+    # Along the grid's diagonals, so that the first runs have every choice, and all of them each combination once.
+    due, shift = {}, 0
+    for key in sorted(lists, key=lambda key: -len(lists[key])):
+        slot, digit = divmod(slot, len(lists[key]))
+        shift += digit
+        due[key] = shift % len(lists[key])
     return due
 
 

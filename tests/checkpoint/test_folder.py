@@ -197,6 +197,8 @@ def test_another_of_torchs_schedulers_is_refused_and_nothing_changes(tmp_path):
     save_checkpoint(tmp_path, first.model, first.optimizer, torch.optim.lr_scheduler.StepLR(first.optimizer, 2))
     second.scheduler = second.parts["scheduler"] = torch.optim.lr_scheduler.LambdaLR(second.optimizer, lambda step: 1)
     assert_refused(second, tmp_path, "is no LambdaLR: it lacks 'lr_lambdas'")
+    second.scheduler = second.parts["scheduler"] = torch.optim.lr_scheduler.ChainedScheduler([second.scheduler])
+    assert_refused(second, tmp_path, "is no ChainedScheduler")
 
 
 def test_names_that_differ_only_by_a_wrappers_are_refused(tmp_path):

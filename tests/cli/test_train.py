@@ -80,7 +80,7 @@ def test_overrides_beside_resume_take_effect_with_a_warning(optimizer, tmp_path,
         main(["train", "--optimizer", optimizer, "--lr", "0.1", "--max_duration", "4", *TOY, "-o", str(tmp_path)]) == 0
     )
     assert main(["train", "--resume", str(tmp_path), "--lr", "0.2", "--max_duration", "6"]) == 0
-    assert "warning: the recipe differs" in capsys.readouterr().err
+    assert f"in optimizer.{optimizer}.lr, max_duration, and replaces it" in capsys.readouterr().err
     assert json.loads((tmp_path / "metrics.json").read_text())["history"]["lr"] == [0.1] * 4 + [0.2] * 2
 
 

@@ -134,3 +134,28 @@ def test_help_has_the_recipes_flags_and_the_trainers(capsys):
         WholeRecipe.create(data={"recipe": {"optimizer": "lion"}}, cli_args=["--help"])
     text = capsys.readouterr().out
     assert "--beta2" in text and "The trainer's own" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "lr", "clip"),
+    [
+        ("recipe: {inherits: sub/recipe.yaml, optimizer: {adamw: {lr: 0.001}}}", 0.001, 0.5),
+        ("recipe: {inherits: sub/inline.yaml, optimizer: {adamw: {lr: 0.001}}}", 0.001, 0.5),
+        ("inherits: sub/by_path.yaml", 0.05, 0.5),
+        ("inherits: sub/by_path.yaml\nrecipe: {clip: 2}", 0.05, 2),
+        ("inherits: sub/inline.yaml\nrecipe: {clip: null}", 0.05, None),
+    ],
+)
+def test_a_recipe_is_inherited_as_its_files_say(text, lr, clip, write, caplog):
+    write(recipe := "{optimizer: {adamw: {lr: 0.05}}, clip: 0.5}", "sub/recipe.yaml")
+    write("optimizer: sgd", "recipe.yaml")
+    write("recipe: recipe.yaml", "sub/by_path.yaml")
+    write(f"recipe: {recipe}", "sub/inline.yaml")
+    assert WholeRecipe.create(write(text), cli_args=False).recipe == Recipe({"adamw": {"lr": lr}}, clip=clip)
+    assert not caplog.records
+
+
+def test_a_misspelt_key_over_an_inherited_recipe_is_an_error(write):
+    write("recipe: {optimizer: adamw}", "base.yaml")
+    with pytest.raises(ConfigError, match="did you mean 'clip'"):
+        WholeRecipe.create(write("inherits: base.yaml\nrecipe: {clipp: 1}"), cli_args=False)

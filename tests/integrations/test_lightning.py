@@ -341,3 +341,21 @@ def test_a_run_of_release_0_3_0_resumes(tmp_path):
     folder, data = FIXTURES / "release_0_3_0/lightning", TensorDataset(noise((8, 4), 1), noise((8, 3), 2))
     trainer_for(tmp_path).fit(module := Released(), DataLoader(data, 8), ckpt_path=folder / "step=4.ckpt")
     torch.testing.assert_close(module.net.state_dict(), torch.load(folder / "final.pt", weights_only=True))
+
+
+@pytest.mark.parametrize("as_model", [lambda layers: layers, lambda layers: {"part": layers}], ids=["slice", "mapping"])
+def test_each_optimizer_of_an_unnamed_part_ends_on_its_average(as_model, tmp_path):
+    class InSlices(Manual):
+        def configure_optimizers(self):
+            parts = map(as_model, (self.layers[:2], self.layers[2:]))
+            return [configure_optimizers(self, {"optimizer": "adamw_schedule_free"}, model=part) for part in parts]
+
+    (trainer := trainer_for(tmp_path, max_epochs=2)).fit(InSlices(), loader())
+    assert [optimizer.param_groups[0]["train_mode"] for optimizer in trainer.optimizers] == [False, False]
+
+
+def test_saving_only_the_live_weights_of_a_run_that_validates_averages_is_warned_of(tmp_path):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, save_weights_only=True)
+    trainer = trainer_for(tmp_path, max_epochs=1, callbacks=[saver], enable_checkpointing=True)
+    with pytest.warns(UserWarning, match="with save_weights_only a checkpoint has just the live weights"):
+        trainer.fit(Validated({"optimizer": {"adamw": {"ema_decay": 0.9}}}, averaged=True), loader(), loader())

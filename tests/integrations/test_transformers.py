@@ -209,3 +209,26 @@ def test_lora_plus_under_trls_trainer_gives_the_weights_of_pefts_own(tmp_path):
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
     assert all(weight.abs().max() > 0.01 for name, weight in ours.model.named_parameters() if "lora_B" in name)
     assert logged(ours, "learning_rate") == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
+
+
+def test_the_schedulers_warning_about_a_resume_reaches_the_user(tmp_path):
+    trainer_for(tmp_path, arguments={"save_strategy": "steps", "save_steps": 4}).train()
+    with pytest.warns(UserWarning, match="the run's length is not the saved run's"):
+        trainer_for(tmp_path, arguments={"num_train_epochs": 16}).train(str(tmp_path / "checkpoint-4"))
+
+
+def test_without_a_recipe_an_edited_lr_keeps_the_drops_of_a_plateau(tmp_path):
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"mode": "max", "patience": 0}}
+    settings = {**plateau, "eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 5}
+    (whole := trainer_for(tmp_path, None, {**settings, "learning_rate": 0.01}, eval_dataset=DATA)).train()
+    resumed = trainer_for(tmp_path, None, {**settings, "learning_rate": 0.02}, eval_dataset=DATA, resume="config")
+    resumed.train(str(tmp_path / "checkpoint-5"))
+    assert [logged(trainer, "learning_rate")[5] for trainer in (whole, resumed)] == pytest.approx([0.001, 0.002])
+
+
+def test_arguments_that_contradict_the_recipe_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="replaces these TrainingArguments: max_grad_norm$"):
+        trainer_for(tmp_path, arguments={"max_grad_norm": 0})
+    settings = {"eval_strategy": "epoch", "max_steps": 1, "metric_for_best_model": "loss", "greater_is_better": True}
+    with pytest.warns(UserWarning, match="a greater eval_loss is better.*`mode: max`"):
+        trainer_for(tmp_path, {"optimizer": "sgd", "scheduler": "plateau"}, settings, eval_dataset=DATA).train()

@@ -175,3 +175,14 @@ def test_one_cycle_goes_on_after_adopting_bitsandbytes(name, arguments):
         train(optimizer, params, 2, scheduler)
         runs.append(train(optim.adopt(optimizer) if adopts else optimizer, params, range(2, 8), scheduler))
     torch.testing.assert_close(*runs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_adopting_in_a_warm_up_keeps_the_base_lr():
+    def warming_up():
+        optimizer = torch.optim.AdamW([torch.ones(2, requires_grad=True)], lr=0.01)
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+        return optimizer
+
+    (adopted := optim.adopt(warming_up())).load_state_dict(warming_up().state_dict())
+    assert adopted.param_groups[0]["decay_lr"] == 0.01

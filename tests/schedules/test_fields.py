@@ -247,6 +247,7 @@ def with_rule(settings, schedule, optimizer=ADAMW, **groups):
         ({"wd_mult": 0.1}, {}, 0.04),
         ({"lr_mult": 10}, {"apply_lr_mult_to_wd": False}, 0.04),
         ({"weight_decay": 0}, {}, 0),
+        ({"optimizer": {"lion": {"weight_decay": 0}}}, {}, 0),
     ],
 )
 def test_values_for_the_decay_respect_a_rules_multiplier_and_its_zero(settings, groups, expected):
@@ -278,14 +279,14 @@ def test_a_scheduled_average_can_be_paused_saved_and_turned_on_again():
 
 def test_a_plans_group_that_is_added_later_keeps_its_rule_and_its_exemption():
     schedules = [piecewise(field="weight_decay", values=[0.4, 0.8]), piecewise(only=["first"], factors=[0.5, 0.5])]
-    groups = {"no_decay": "bias", "rules": {"first": {"match": "[02].*", "lr_mult": 1}}}
+    groups = {"no_decay": "bias", "rules": {"first": {"match": "[02].*", "wd_mult": 0.5}}}
     recipe, model = Recipe(ADAMW, groups, scheduler=schedules), mlp()
     model[0].requires_grad_(False)
     optimizer, scheduler = recipe.build(model, 20)
     for group in recipe.plan(model[:1].requires_grad_(True)).param_groups():
         optimizer.add_param_group(group)
     train(optimizer, model.parameters(), 1)
-    assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups[-2:]] == [(0.05, 0.4), (0.05, 0)]
+    assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups[-2:]] == [(0.05, 0.2), (0.05, 0)]
     assert scheduler.last_epoch == 0
 
 

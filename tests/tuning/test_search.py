@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from optim_hparams import ConfigError, Recipe, register_optimizer
 from optim_hparams.cli import main
 from optim_hparams.cli.schema import recipe_schema
+from optim_hparams.tuning.runs import _choices_due
 from optim_hparams.tuning.search import read_search
 from optim_hparams.tuning.section import SearchRange
 from tests.helpers import FUSED, ROOT, mlp
@@ -232,3 +233,40 @@ def test_the_template_builds_and_its_search_section_reads(key, capsys):
     assert Recipe.load(yaml.safe_load(text)).plan(mlp())["2.weight"].optimizer == key
     section = re.search(r"^# search:\n(#   .*\n)+", text, re.MULTILINE)[0].replace("# ", "")
     assert list(candidates(yaml.safe_load(text + section))) == ["adamw", "lion", "muon", "sgd"]
+
+
+def with_muon_rule(**sections):
+    rule = {"kind": "hidden_matrix", "optimizer": {"muon": {"lr": 0.02, "weight_decay": 0}}}
+    return {"optimizer": {"adamw": {"weight_decay": 0.1}}, "param_groups": {"rules": {"hidden": rule}}, **sections}
+
+
+def test_a_rule_for_muon_keeps_its_own_decay():
+    plan = candidates(with_muon_rule(), optimizers=["muon", "adamw"])["muon"].recipe({"lr": 0.04}).plan(mlp())
+    assert (plan["2.weight"].weight_decay, plan["2.bias"].weight_decay) == (0, 0.05)
+
+
+def test_a_schedule_that_names_muons_rule_reaches_the_same_parameters_without_muon():
+    source = with_muon_rule(scheduler={"piecewise": {"only": ["hidden"], "at": [0], "factors": [0.5]}})
+    optimizer, _ = candidates(source, optimizers=["muon", "adamw"])["adamw"].recipe({"lr": 1.0}).build(mlp(), 10)
+    assert [(group["rule"], group["lr"]) for group in optimizer.param_groups] == [("adam", 1), ("adam", 0.5)]
+
+
+@pytest.mark.parametrize("own", ["adamw", "muon"])
+def test_a_fixed_lr_for_muon_moves_the_adamw_beside_it(own):
+    plan = candidates({"optimizer": own}, optimizers=[{"muon": {"lr": 0.1}}])["muon"].recipe({}).plan(mlp())
+    assert (plan["2.weight"].lr, plan["2.bias"].lr) == (0.1, 0.015)
+
+
+def test_one_fixed_beta_leaves_the_other_to_the_search():
+    optimizers = [{"adamw": {"beta2": 0.95}}, {"lion": {"beta2": 0.95}}, "radam"]
+    found = candidates({}, optimizers=optimizers, space={"beta1": [0.8], "beta2": [0.99]})
+    recipes = (each.recipe({key: values[0] for key, values in each.space.items()}) for each in found.values())
+    assert [list(recipe.optimizer.betas) for recipe in recipes] == [[0.8, 0.95], [0.8, 0.95], [0.8, 0.99]]
+
+
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=4))
+def test_the_first_runs_have_every_choice_and_all_runs_every_combination(lengths):
+    space = {str(key): list(range(length)) for key, length in enumerate(lengths)}
+    runs = [_choices_due(space, slot) for slot in range(math.prod(lengths))]
+    assert {key: sorted({run[key] for run in runs[: max(lengths)]}) for key in space} == space
+    assert len({tuple(run.values()) for run in runs}) == len(runs)

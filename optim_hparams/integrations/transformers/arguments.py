@@ -32,6 +32,7 @@ def warn_of_replaced(recipe: Recipe, args: Any, host_classes: Iterable[type]) ->
     fields = type(args).__dataclass_fields__
     given = {name: getattr(args, name) for name in _REPLACED if name in fields}
     changed = [name for name, value in given.items() if value and value != fields[name].default]
+    changed += ["max_grad_norm"] if given.get("max_grad_norm") == 0 and recipe.clip and recipe.clip.threshold else []
     if changed and not _say_the_same(recipe, args):
         warnings.warn(f"the recipe replaces these TrainingArguments: {', '.join(changed)}", stacklevel=4)
     derived = [cls for cls in host_classes if cls not in Trainer.__mro__]

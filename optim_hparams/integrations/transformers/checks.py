@@ -1,7 +1,8 @@
-"""What is refused before the first step."""
+"""What is refused, or warned of, before the first step."""
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import transformers
@@ -20,6 +21,9 @@ def check_plateau(trainer: Any, scheduler: Any) -> None:
         return
     if trainer.args.eval_strategy == "no":
         raise ConfigError("the plateau schedule needs evaluations to feed it: set eval_strategy")
+    if trainer.args.greater_is_better and any(plateau.mode == "min" for plateau in scheduler._plateaus):
+        problem = f"a greater {plateau_metric(trainer.args)} is better, but the plateau schedule drops unless it falls"
+        warnings.warn(f"{problem}. Give the schedule `mode: max`", stacklevel=2)
     names = list(trainer.eval_dataset) if isinstance(trainer.eval_dataset, dict) else []
     if names and not plateau_metric(trainer.args).startswith(tuple(f"eval_{name}_" for name in names)):
         raise ConfigError(

@@ -193,13 +193,18 @@ class RecipeMixin(_Base):
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self._active_recipe is None:
-            return super().create_scheduler(num_training_steps, optimizer)
+            scheduler = super().create_scheduler(num_training_steps, optimizer)
+            for group in self.optimizer.param_groups if self._resume == "config" else ():
+                group.setdefault("initial_lr", group["lr"])  # with it, the load keeps a plateau schedule's drops
+            return scheduler
         self.create_optimizer()
         self.lr_scheduler = self._recipe_scheduler
         return self.lr_scheduler
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """With several GPUs, Trainer would read the whole file onto each, though the state is to stay on the host."""
+        if checkpoint is not None and self._recipe_scheduler is not None and has_our_scheduler(checkpoint):
+            self._recipe_scheduler._begin_resume(read_scheduler(checkpoint))  # Trainer's own call swallows warnings
+        # With several GPUs, Trainer would read the whole file onto each, though the state is to stay on the host.
         if checkpoint is None or self.is_fsdp_enabled or not loads_on_host(self._our_optimizer, checkpoint):
             return super()._load_optimizer_and_scheduler(checkpoint)
         load_optimizer(self, checkpoint)
