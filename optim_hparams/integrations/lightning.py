@@ -64,13 +64,11 @@ def _prefix(module: lightning.LightningModule, model: Any) -> str:
     """What goes before the logged names, so that two optimizers do not overwrite each other's figures."""
     if model is None or model is module:
         return ""
-    names = {part: name for name, part in module.named_modules()}
     if isinstance(model, Mapping):
         return f"{'+'.join(model)}/"
+    names = {part: name for name, part in module.named_modules()}
     # A slice of a Sequential, say, has no name, but its parts have.
-    parts = (
-        [model] if model in names else [part for part in model.children() if next(part.parameters(), None) is not None]
-    )
+    parts = [model] if model in names else [part for part in model.children() if list(part.parameters())]
     return f"{'+'.join(names.get(part, type(part).__name__) for part in parts) or type(model).__name__}/"
 
 

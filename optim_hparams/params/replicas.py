@@ -59,12 +59,11 @@ class ReplicaCheck:
         rank = dist.get_rank()
         neighbour = (rank + 1) % dist.get_world_size()
         ours, theirs = _read(rank), _read(neighbour)
-        if self._name not in ours or _has_replica(ours[self._name], theirs):  # the first, in a new process group
-            self.is_done = True
+        verdict = self._name not in ours or _has_replica(ours[self._name], theirs)  # the first, in a new process group
+        self.is_done = bool(verdict)
         # An optimizer that only this rank has is no fault. One without a replica on each side is.
-        elif strangers := [
-            norms for norms in theirs.values() if len(norms) == _NORMS and not _has_replica(norms, ours)
-        ]:
+        complete = (norms for norms in theirs.values() if len(norms) == _NORMS)
+        if verdict is False and (strangers := [norms for norms in complete if _has_replica(norms, ours) is False]):
             raise ConfigError(
                 f"ranks {rank} and {neighbour} do not hold replicas of one model: their second gradient norms were "
                 f"{ours[self._name][-1]:.6g} and {strangers[-1][-1]:.6g}, so each has clipped and skipped alone. "
@@ -87,7 +86,12 @@ def _read(rank: int) -> Norms:
     return norms
 
 
-def _has_replica(norms: list[float], others: Norms) -> bool:
-    """A first norm alone shows nothing, since behind a layer that starts at zero, experts have no gradient yet."""
-    close = (np.isclose(np.c_[norms], posted, rtol=_TOLERANCE, atol=0) for posted in others.values())
-    return any(pairs.ravel()[1:].any() for pairs in close)
+def _has_replica(norms: list[float], others: Norms) -> bool | None:
+    """None if a second norm that would tell has yet to be posted.
+
+    The first norms alone show nothing: behind a layer that starts at zero, experts have no gradient yet.
+    """
+    comparisons = [np.isclose(np.c_[norms], posted, rtol=_TOLERANCE, atol=0).ravel() for posted in others.values()]
+    if any(are_equal[1:].any() for are_equal in comparisons):
+        return True
+    return None if any(are_equal[0] and len(are_equal) < _NORMS**2 for are_equal in comparisons) else False

@@ -179,6 +179,13 @@ def replicas_raise_no_alarm(folder):
         extra = optim.SGD([param([0.0], 7.0)], lr=1, clip=1.0)
         for _ in range(20):
             extra.step()
+    ahead = optim.SGD([weight := param([0.0], 31.0)], lr=1, clip=1.0)
+    steps_in_time(ahead, 1)
+    weight.grad.fill_(32.0)
+    for rank in (1, 0):  # the first to have its second norm sees only the other's first
+        dist.barrier()
+        if dist.get_rank() == rank:
+            ahead.step()
     for model in (nn.parallel.DistributedDataParallel(network()), sharded()):
         weights = list(model.parameters())
         optimizers = [optim.SGD(half, lr=0.1, clip=0.05) for half in (weights[:4], weights[4:])]

@@ -104,7 +104,7 @@ def test_trainer_on_several_gpus_reads_offloaded_state_onto_the_host(gpu, tmp_pa
         (tmp_path / name).touch()
     part = types.SimpleNamespace(load_state_dict=lambda saved: None)
     trainer = types.SimpleNamespace(
-        _our_optimizer=run.optimizer, optimizer=part, lr_scheduler=part, is_fsdp_enabled=False
+        _our_optimizer=run.optimizer, optimizer=part, lr_scheduler=part, is_fsdp_enabled=False, _recipe_scheduler=None
     )
     mixin.RecipeMixin._load_optimizer_and_scheduler(trainer, tmp_path)
     assert loaded == {"optimizer.pt": "cpu", "scheduler.pt": "cpu"}
