@@ -145,7 +145,7 @@ def _load_trainers_file(path: Any) -> dict[str, Any]:
 
     def is_news(record: logging.LogRecord) -> bool:
         inherited = Path(record.getMessage().partition("inherited YAML file: ")[2])
-        return not (inherited.is_file() and "optimizer" in _read_as_yahp_does(inherited))
+        return not (inherited.is_file() and _read_as_yahp_does(inherited).keys() & set(SECTIONS))
 
     logger = logging.getLogger(load_yaml_with_inheritance.__module__)
     logger.addFilter(is_news)
@@ -157,6 +157,10 @@ def _load_trainers_file(path: Any) -> dict[str, Any]:
 
 def _read_as_yahp_does(file: Path) -> dict[str, Any]:
     return yaml.full_load(file.read_bytes()) or {}
+
+
+def _has_inherits(value: Any) -> bool:
+    return isinstance(value, Mapping) and ("inherits" in value or any(map(_has_inherits, value.values())))
 
 
 def _layers_in(file: Path, name: str) -> list[Any]:
@@ -175,6 +179,8 @@ def _layers_in(file: Path, name: str) -> list[Any]:
     layers = [layer for parent in parents_of(data) for layer in _layers_in(parent, name)]
     if not isinstance(value, Mapping):
         return layers if value is None else [value]
+    if any(map(_has_inherits, value.values())):  # inside a section, it can only be meant as yahp's
+        return [_load_trainers_file(file)[name]]
     for parent in parents_of(value):  # a trainer's file, or a recipe's
         layers += _layers_in(parent, name) or [parent]
     return [*layers, {key: section for key, section in value.items() if key != "inherits"}]

@@ -23,7 +23,6 @@ from typing_extensions import Unpack
 from .._errors import ConfigError
 from .._numbers import BELOW_ONE, BETWEEN_0_AND_1, FINITE, NOT_NEGATIVE
 from .._signals import uninterrupted
-from ..params.sharding import is_dtensor
 from ..params.wrappers import Wrappers
 from ..rules import Rule, State, Value, sqrt
 from ..rules.rule import Coefficients, Group
@@ -121,7 +120,7 @@ class AdamWScheduleFree(FusedOptimizer):
     def train(self, model: nn.Module | None = None) -> None:
         """Put the weights that are trained into the parameters. A new optimizer is in this mode.
 
-        Under FSDP2, pass the `model` unless a recipe has built this, so that its gathered weights are dropped.
+        Under FSDP2, pass the `model` unless a recipe has built this for it, so that its gathered weights are dropped.
         """
         self._switch(model, train_mode=True)
 
@@ -131,11 +130,13 @@ class AdamWScheduleFree(FusedOptimizer):
 
     def _reshard(self, model: nn.Module | None) -> None:
         self._wrappers = self._wrappers if model is None else Wrappers(model)
-        if self._wrappers is not None:
-            self._wrappers.reshard()
-        elif any(is_dtensor(param) for group in self.param_groups for param in group["params"]):
-            problem = "the weights are sharded, and FSDP2 may keep using its gathered copies"
-            warnings.warn(f"{problem}: call eval(model) and train(model)", stacklevel=4)
+        if self._wrappers is not None and self._wrappers.reshard():
+            return
+        # FSDP2 shards the rows of every parameter, and tensor parallelism alone does not.
+        layouts = (getattr(param, "placements", ()) for group in self.param_groups for param in group["params"])
+        if all(any(getattr(placement, "dim", None) == 0 for placement in layout) for layout in layouts):
+            problem = "FSDP2 may keep using its gathered copies of the weights"
+            warnings.warn(f"{problem}: give this optimizer's eval() and train() the whole model", stacklevel=4)
 
     def _switch(self, model: nn.Module | None, train_mode: bool) -> None:
         for group in self._groups():

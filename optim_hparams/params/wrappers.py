@@ -17,7 +17,7 @@ class Wrappers:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._sharded = weakref.WeakSet(module for module in modules if callable(getattr(module, "reshard", None)))
+        self._modules = weakref.WeakSet(modules)  # which may be sharded later
         replicated = {
             id(param)
             for ddp in modules
@@ -27,7 +27,12 @@ class Wrappers:
         }
         self.beside_ddp = frozenset(map(id, model.parameters() if replicated else ())) - replicated
 
-    def reshard(self) -> None:
-        """FSDP2's root stays gathered after a forward, and would not see a change of its shards."""
-        for module in self._sharded:
-            module.reshard()  # type: ignore[operator]
+    def reshard(self) -> bool:
+        """FSDP2's root stays gathered after a forward, and would not see a change of its shards.
+
+        The result is whether any module is sharded.
+        """
+        methods = [method for module in self._modules if callable(method := getattr(module, "reshard", None))]
+        for method in methods:
+            method()
+        return bool(methods)

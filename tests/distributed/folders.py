@@ -88,6 +88,14 @@ def each_stage_gets_its_own_torch_scheduler_back(folder):
     assert resumed[1].param_groups[0]["lr"] == [0.1, 0.001][dist.get_rank()] / 4
 
 
+def frozen_quantised_weights_are_saved(folder):
+    model = nn.ParameterList([torch.ones(2), nn.Parameter(torch.ones(2, dtype=torch.uint8), requires_grad=False)])
+    save_checkpoint(folder / "quantised", model, optimizer := optim.AdamW(model.parameters()))
+    model[1].zero_()
+    load_checkpoint(folder / "quantised", model, optimizer)
+    assert model[1].tolist() == [1, 1]
+
+
 def all_ranks_raise_if_one_fails(folder):
     rank, model = dist.get_rank(), stage()
     with pytest.raises(ValueError, match="not the model's"):
@@ -114,3 +122,5 @@ def evaluating_a_sharded_schedule_free_run_changes_nothing(folder):
 
     for by_hand in (False, True):
         torch.testing.assert_close(trained(sharded(), by_hand), trained(network()), rtol=1e-9, atol=1e-9)
+    with pytest.warns(UserWarning, match="give this optimizer's eval"):
+        Recipe("adamw_schedule_free").build(sharded()[4])[0].eval()

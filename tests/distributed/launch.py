@@ -43,6 +43,7 @@ SCENARIOS = {
         folders.replicas_resume_with_the_first_ranks_buffers,
         folders.stages_get_their_own_averages_of_one_models_buffers,
         folders.each_stage_gets_its_own_torch_scheduler_back,
+        folders.frozen_quantised_weights_are_saved,
         folders.all_ranks_raise_if_one_fails,
         folders.evaluating_a_sharded_schedule_free_run_changes_nothing,
         spanning.worked_examples,

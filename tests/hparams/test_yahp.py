@@ -141,6 +141,7 @@ def test_help_has_the_recipes_flags_and_the_trainers(capsys):
     [
         ("recipe: {inherits: sub/recipe.yaml, optimizer: {adamw: {lr: 0.001}}}", 0.001, 0.5),
         ("recipe: {inherits: sub/inline.yaml, optimizer: {adamw: {lr: 0.001}}}", 0.001, 0.5),
+        ("recipe: {optimizer: {inherits: sub/inline.yaml}}", 0.05, None),
         ("inherits: sub/by_path.yaml", 0.05, 0.5),
         ("inherits: sub/by_path.yaml\nrecipe: {clip: 2}", 0.05, 2),
         ("inherits: sub/inline.yaml\nrecipe: {clip: null}", 0.05, None),
