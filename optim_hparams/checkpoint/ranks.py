@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import CheckpointError
-from ..backends.memory import is_plain
 from ..params.naming import listing
 from ..params.operands import has_values, local
 from ..params.sharding import is_distributed, is_dtensor
@@ -41,7 +40,7 @@ def pieces_of(optimizer: Any, names: Mapping[Tensor, str]) -> list[Piece]:
     for param, name in names.items():
         place = tuple(param.device_mesh.get_coordinate() or ()) if is_dtensor(param) else ()  # type: ignore[attr-defined]
         shard = local(param).detach()
-        is_sampled = param.requires_grad and is_plain(shard) and has_values(shard)  # a frozen one may be quantised
+        is_sampled = param.requires_grad and type(shard) is Tensor and has_values(shard)  # others may be quantised
         norm = float(shard.flatten()[:_SAMPLED].abs().float().norm()) if is_sampled else 0.0
         pieces.append(Piece(name, place, differ and (split is None or id(param) in split), norm))
     return pieces

@@ -17,7 +17,7 @@ class Wrappers:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._modules = weakref.WeakSet(modules)  # which may be sharded later
+        self._parts = weakref.WeakSet(modules)  # which may be sharded later
         replicated = {
             id(param)
             for ddp in modules
@@ -32,7 +32,7 @@ class Wrappers:
 
         The result is whether any module is sharded.
         """
-        methods = [method for module in self._modules if callable(method := getattr(module, "reshard", None))]
+        methods = [method for module in self._parts if callable(method := getattr(module, "reshard", None))]
         for method in methods:
             method()
         return bool(methods)
