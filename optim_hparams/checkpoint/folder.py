@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 import shutil
@@ -36,12 +37,13 @@ from ..migrate.state_dicts import is_our_scheduler
 from ..params.naming import listing, without_wrappers
 from ..params.sharding import is_dtensor
 from ..schedules.progress import Progress
+from ..step.pending import SkipState
 from .format import Group, distinct_groups
 from .loading import confirming_loads
 from .ranks import from_all_ranks, is_first_rank, pieces_of, refuse_clashes, together
 
 _SECTIONS = {"model", "optimizer", "scheduler"}
-_OF_THE_FIRST_GROUP = ("norm_window", "skips_in_a_row")
+_SKIP_KEYS = [field.name for field in dataclasses.fields(SkipState)]  # they are in the first group only
 
 
 def save_checkpoint(
@@ -87,7 +89,7 @@ def _optimizer_to_save(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dic
 
 
 def _schedulers_of_ranks(progress: Any, names: Mapping[Tensor, str]) -> Any:
-    """torch's schedulers hold their groups' lrs. If stages differ in those, each one's follows under its names."""
+    """torch's schedulers hold their groups' lrs. If those differ by rank, each rank's is saved under its parameters."""
     by_names = dict(from_all_ranks((frozenset(names.values()), progress)))
     return (progress, by_names) if len(set(map(repr, by_names.values()))) > 1 else (progress,)
 
@@ -225,7 +227,10 @@ def _unpacked(value: Any) -> Any:
 def _read_optimizer(
     saved: Folder, optimizer: Optimizer, names: Mapping[Tensor, str], on_this_rank: set[str], on_any_rank: set[str]
 ) -> dict[str, Any]:
-    """A `state_dict()` for this rank's parameters, in their order. The sets have the names in the model's."""
+    """A `state_dict()` for this rank's parameters, in their order.
+
+    `on_this_rank` and `on_any_rank` are the names of the model's parameters and buffers.
+    """
     trained = set(names.values())
     paths = _unflattened([path for path in saved.entries if path[0] == "optimizer"])
     values = saved.read(path for path, place in paths.items() if place[0] != "state")
@@ -233,7 +238,7 @@ def _read_optimizer(
     found = _saved_places(rest.pop("param_groups", []), names.values())
 
     if unused := [name for name in found if name in on_this_rank and name not in trained]:
-        warnings.warn(f"the optimizer no longer has {listing(unused)}, whose saved state is dropped", stacklevel=5)
+        warnings.warn(f"the optimizer no longer has {listing(unused)}, whose saved state is dropped", stacklevel=3)
     number_of = {found[name][1]: number for number, name in enumerate(names.values()) if name in found}
     params = list(names)
     of_states = {path: place for path, place in paths.items() if place[0] == "state" and place[1] in number_of}
@@ -255,7 +260,7 @@ def _read_optimizer(
     groups = _in_live_order(optimizer, lambda param: found.get(names[param], [None])[0])
     if groups and found:  # another group may be the first now
         first = next(iter(found.values()))[0]
-        groups[0] |= {key: first[key] for key in _OF_THE_FIRST_GROUP if key in first}
+        groups[0] |= {key: first[key] for key in _SKIP_KEYS if key in first}
     return {**{key: _unpacked(value) for key, value in rest.items()}, "state": state, "param_groups": groups}
 
 

@@ -65,6 +65,10 @@ def _is_size(value: Any) -> bool:
     return _is_number(value) and bool(value >= 0)
 
 
+def _is_size_or_none(value: Any) -> bool:
+    return value is None or _is_size(value)
+
+
 def _is_count(value: Any) -> bool:
     return value >= 0 if type(value) is int else isinstance(value, Integral) and _is_size(value)
 
@@ -86,9 +90,9 @@ _BOOKKEEPING: dict[str, tuple[Callable[[Any], bool], str]] = {
     "state_forms": (list_of(lambda form: _is_text(form) and bool(form.strip())), "a list of texts"),
     CODE_ORDERS: (list_of(_is_shape_with_order), "a list of shapes, each with an order of its dimensions"),
     "decay_style": (_is_text, "a name"),
-    "lr": (lambda value: value is None or _is_size(value), "a number"),  # some optimizers have none
-    "initial_lr": (lambda value: value is None or _is_size(value), "a number"),
-    "ema_decay": (lambda value: value is None or _is_size(value), "a number"),
+    "lr": (_is_size_or_none, "a number"),  # some optimizers have none
+    "initial_lr": (_is_size_or_none, "a number"),
+    "ema_decay": (_is_size_or_none, "a number"),
     "decay_lr": (_is_size, "a number"),
     "skipped_steps": (_is_count, "a count"),
     "skips_in_a_row": (_is_count, "a count"),

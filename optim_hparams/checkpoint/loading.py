@@ -201,7 +201,9 @@ def _unsaved_group(current: Group, saved_groups: Sequence[Group]) -> Group:
 
 def _at_the_same_point(current: Group, saved_groups: Sequence[Group]) -> Group:
     """The lr at the checkpoint's point of the schedule, for a group that keeps its own settings."""
-    for saved in saved_groups if current.get("initial_lr") is not None else ():
+    if current.get("initial_lr") is None:
+        return {}
+    for saved in saved_groups:
         # torch's ReduceLROnPlateau notes no `initial_lr`.
         if (base := saved.get("initial_lr", saved.get("decay_lr"))) and saved.get("lr") is not None:
             return {"lr": saved["lr"] * (float(current["initial_lr"]) / float(base))}

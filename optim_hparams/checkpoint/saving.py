@@ -56,8 +56,8 @@ def _to_save(state: Mapping[str, Any], param: Tensor, orders: dict[torch.Size, O
     return saved
 
 
-def _without_slabs(state: Any, param: Any) -> Any:
-    if not (isinstance(state, Mapping) and isinstance(param, Tensor) and param.is_cuda):
+def _without_slabs(state: Mapping[str, Any], param: Tensor) -> Mapping[str, Any]:
+    if not param.is_cuda:
         return state
     offloaded = [key for key, value in state.items() if type(value) is Tensor and value.is_cpu and value.is_pinned()]
     return {**state, **{key: apart_from_its_slab(state[key]) for key in offloaded}} if offloaded else state

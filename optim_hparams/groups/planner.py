@@ -145,7 +145,8 @@ def _plan_group(causes: _Causes, spec: GroupsSpec, optimizer: OptimizerSpec, blo
         raise ConfigError(f"{optimizer.name} has no lr here for a multiplier to scale ({', '.join(reasons)})")
     if "weight_decay" in merged:
         correction = _decay_correction(optimizer.decay_style(merged), lr_mult, spec.apply_lr_mult_to_wd)
-        values["weight_decay"], wd_mult = merged["weight_decay"] * wd_mult * correction, wd_mult * correction
+        values["weight_decay"] = merged["weight_decay"] * wd_mult * correction
+        wd_mult *= correction
     if not spec.apply_lr_mult_to_wd:
         check_separable_decay(optimizer, merged)
     name = "+".join(filter(None, [*name_parts, causes.matrices, "no_decay" if causes.exempt else ""])) or "default"

@@ -143,16 +143,16 @@ class RecipeMixin(yahp.Hparams):
 def _load_trainers_file(path: Any) -> dict[str, Any]:
     """yahp would complain that a recipe file which a field inherits has no such field."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_worth_logging(record: logging.LogRecord) -> bool:
         inherited = Path(record.getMessage().partition("inherited YAML file: ")[2])
         return not (inherited.is_file() and _read_as_yahp_does(inherited).keys() & set(SECTIONS))
 
     logger = logging.getLogger(load_yaml_with_inheritance.__module__)
-    logger.addFilter(is_news)
+    logger.addFilter(is_worth_logging)
     try:
         return load_yaml_with_inheritance(os.fspath(path))
     finally:
-        logger.removeFilter(is_news)
+        logger.removeFilter(is_worth_logging)
 
 
 def _read_as_yahp_does(file: Path) -> dict[str, Any]:

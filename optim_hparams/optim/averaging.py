@@ -16,8 +16,8 @@ from ..compiler.averaging import OF_BUFFER
 from ..params.naming import describe_param, without_wrappers
 from ..params.operands import FLOATS, local
 from ..params.sharding import is_dtensor
-from ..params.wrappers import Wrappers
-from ..rules.rule import Groups
+from ..params.wrappers import reshard_modules
+from ..rules.rule import Group, Groups
 
 
 class Average(NamedTuple):
@@ -65,17 +65,16 @@ class Buffers:
         return [(buffer, average) for buffer, average in pairs if average is not None and average.shape == buffer.shape]
 
     @torch.no_grad()
-    def advance(
-        self, state: dict[str, Any], decay: float, decays: Mapping[int, float], proceeds: bool | Tensor
-    ) -> None:
-        """Take one step.
+    def advance(self, state: dict[str, Any], groups: Sequence[Group], proceeds: bool | Tensor) -> None:
+        """A buffer takes the `ema_decay` of its module's parameters, or else the first that any of `groups` has.
 
-        Args:
-            decays: By their ids, the parameters whose decay is another. A buffer follows its module's parameters.
-            proceeds: It may be on a device, which is not waited for.
+        `proceeds` may be on a device, which is not waited for.
         """
         if proceeds is False:
             return
+        decay = next(filter(None, (group.get("ema_decay") for group in groups)), 0.0)
+        others = (group for group in groups if group.get("ema_decay") != decay)
+        decays = {id(param): group.get("ema_decay") or 0.0 for group in others for param in group["params"]}
         alike: dict[tuple[float, torch.device, torch.dtype], list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for name, buffer in self.floats().items():
             average, dtype = state.get(OF_BUFFER + name), torch.promote_types(buffer.dtype, torch.float32)
@@ -148,4 +147,4 @@ def swapped_in(
 
 def reshard(model: nn.Module | None) -> None:
     if model is not None:
-        Wrappers(model).reshard()
+        reshard_modules(model.modules())

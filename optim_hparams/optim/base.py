@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._callers import is_built_inside_zero
-from .._errors import ConfigError, brief, fold, under
+from .._errors import ConfigError, under
 from .._numbers import number, whole_number
 from .._torch import disable_dynamo, holds_hooks, hooks_of, is_step_watched
 from ..checkpoint.loading import load_into
@@ -24,7 +24,6 @@ from ..compiler.averaging import AVERAGE, OF_BUFFER
 from ..migrate import pickles
 from ..params.coded_state import for_users
 from ..params.flattening import BY_REPLACING, FlatShardDetector
-from ..params.naming import PLANNED_FOR
 from ..params.record import Record
 from ..params.wrappers import Wrappers
 from ..step.binding import Binding
@@ -55,19 +54,6 @@ def _for_partial_view(members: Sequence[Member], policy: Policy, flattening: str
     if flattening and policy.needs_whole_gradients:
         raise ConfigError(_NORMS_WOULD_BE_LOCAL.format(flattening))
     return policy._replace(reports_norm=False)
-
-
-def member_for(group: Mapping[str, Any], members: Sequence[Optimizer]) -> Optimizer:
-    """The one that an added group goes to. That is the first, unless a recipe has planned the group for another."""
-    if (name := group.get(PLANNED_FOR)) is None:
-        return members[0]
-    for member in reversed(members):
-        if fold(type(member).__name__) == fold(name):
-            return member
-    raise ConfigError(
-        f"the group {brief(group.get('name'))} was planned for {name}, which is no part of this optimizer. Build the "
-        "recipe again, and load this optimizer's and its scheduler's `state_dict()` into the new ones"
-    )
 
 
 def copyable_attributes(optimizer: Optimizer) -> dict[str, Any]:
@@ -240,10 +226,7 @@ class ClippingOptimizer(Optimizer):
                 for key in [key for key in state if str(key).startswith(OF_BUFFER) and not any(averaging)]:
                     del state[key]
         if any(averaging) and self._buffers.floats():
-            decay = next(filter(None, (group.get("ema_decay") for group in groups)), 0.0)
-            others = (group for group in groups if group.get("ema_decay") != decay)
-            decays = {id(param): group.get("ema_decay") or 0.0 for group in others for param in group["params"]}
-            self._buffers.advance(self._state_with_buffers(), decay, decays, self._stepper.proceeded)
+            self._buffers.advance(self._state_with_buffers(), groups, self._stepper.proceeded)
 
     @contextmanager
     def recording(self) -> Iterator[Record]:

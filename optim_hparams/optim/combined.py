@@ -19,7 +19,8 @@ from ..params.naming import PLANNED_FOR, placeholder_names
 from ..params.widening import to_widen, widened
 from ..step.plan import Member
 from ..step.unfused import Unfused
-from .base import ClippingOptimizer, copyable_attributes, member_for
+from .added_groups import member_for
+from .base import ClippingOptimizer, copyable_attributes
 from .clip import ClipLike
 from .fused import FusedOptimizer
 

@@ -28,8 +28,9 @@ from ..params.state import IN_FP32, Storage
 from ..rules import Rule
 from ..step.binding import Binding, Method
 from ..step.plan import Member
+from .added_groups import member_for
 from .averaging import Average
-from .base import ClippingOptimizer, member_for
+from .base import ClippingOptimizer
 from .decay import DecayAdvisor
 from .options import OPTIONS, TorchOptions, defaults_of, read_option, with_options_described
 from .settings import Checker, Ranges

@@ -139,15 +139,17 @@ class AdamWScheduleFree(FusedOptimizer):
             warnings.warn(f"{problem}: give this optimizer's eval() and train() the whole model", stacklevel=4)
 
     def _switch(self, model: nn.Module | None, train_mode: bool) -> None:
-        for group in self._groups():
-            # Trainers call these two unasked. Inside `averaged()`, the right weights are in place already.
-            if group["train_mode"] != train_mode and not self._shows_averages:
-                self._reshard(model)
-                with uninterrupted(), torch.no_grad():
-                    for param in group["params"]:
-                        if self.state.get(param, {}).get("z") is not None:
-                            (self._to_train_mode if train_mode else self._to_eval_mode)(group, param)
-                    group["train_mode"] = train_mode
+        groups = [group for group in self._groups() if group["train_mode"] != train_mode]
+        # Trainers call these two unasked. Inside `averaged()`, the right weights are in place already.
+        if not groups or self._shows_averages:
+            return
+        self._reshard(model)
+        for group in groups:
+            with uninterrupted(), torch.no_grad():
+                for param in group["params"]:
+                    if self.state.get(param, {}).get("z") is not None:
+                        (self._to_train_mode if train_mode else self._to_eval_mode)(group, param)
+                group["train_mode"] = train_mode
 
     def _to_eval_mode(self, group: Group, param: Tensor) -> None:
         state = self.state[param]

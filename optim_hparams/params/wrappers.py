@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
 class Wrappers:
-    """It does not keep the model alive.
+    """How DDP and FSDP2 wrap a model. It does not keep the model alive.
 
     Attributes:
         beside_ddp: If DDP replicates part of the model, the ids of the other parameters. Those may differ by rank.
@@ -28,11 +29,15 @@ class Wrappers:
         self.beside_ddp = frozenset(map(id, model.parameters() if replicated else ())) - replicated
 
     def reshard(self) -> bool:
-        """FSDP2's root stays gathered after a forward, and would not see a change of its shards.
+        return reshard_modules(self._parts)
 
-        The result is whether any module is sharded.
-        """
-        methods = [method for module in self._parts if callable(method := getattr(module, "reshard", None))]
-        for method in methods:
-            method()
-        return bool(methods)
+
+def reshard_modules(modules: Iterable[nn.Module]) -> bool:
+    """FSDP2's root stays gathered after a forward, and would not see a change of its shards.
+
+    The result is whether any module is sharded.
+    """
+    methods = [method for module in modules if callable(method := getattr(module, "reshard", None))]
+    for method in methods:
+        method()
+    return bool(methods)

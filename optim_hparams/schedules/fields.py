@@ -33,7 +33,7 @@ def _is_number(value: Any) -> bool:
 
 
 def is_off(group: Mapping[str, Any], field: str) -> bool:
-    """Whether the user has set it to None, as pauses `ema_decay`."""
+    """Whether the user has set it to None, which turns off a field such as `ema_decay`."""
     return group.get(field, 0) is None
 
 

@@ -74,9 +74,9 @@ def drivers_of(group: Mapping[str, Any], labels: Collection[str], tracks: Sequen
 
 
 def _scale_of_values(group: Mapping[str, Any], labels: Collection[str], field: str, track: Track) -> float:
-    """The group's multipliers still apply, and what a rule has turned off stays off."""
-    is_off = _overruled(labels, field, track) and not (fields.base_of(group, field) or fields.value_of(group, field))
-    if is_off or (field == "weight_decay" and EXEMPT in labels):
+    """The group's multipliers still apply, and a 0 that a rule has set stays 0."""
+    is_zeroed = _overruled(labels, field, track) and not (fields.base_of(group, field) or fields.value_of(group, field))
+    if is_zeroed or (field == "weight_decay" and EXEMPT in labels):
         return 0.0
     return {"lr": group.get("lr_mult", 1.0), "weight_decay": getattr(labels, "decay_mult", 1.0)}.get(field, 1.0)
 
@@ -117,7 +117,7 @@ def check_targets(
             ]
             if not any(fields.field_named(group, track.field) for group in chosen):
                 offered = dict.fromkeys(field for group in chosen for field in fields.fields_of(group))
-                is_unset = any(group.get(track.field, 0) is None for group in chosen)
+                is_unset = any(fields.is_off(group, track.field) for group in chosen)
                 problem = f"{track.field} is not set, so it is off. Give it a value under the optimizer"
                 raise ConfigError(problem if is_unset else unknown("field", track.field, offered), ["field"])
 

@@ -194,8 +194,9 @@ class RecipeMixin(_Base):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self._active_recipe is None:
             scheduler = super().create_scheduler(num_training_steps, optimizer)
-            for group in (optimizer or self.optimizer).param_groups if self._resume == "config" else ():
-                group.setdefault("initial_lr", group["lr"])  # with it, the load keeps a plateau schedule's drops
+            if self._resume == "config":
+                for group in (optimizer or self.optimizer).param_groups:
+                    group.setdefault("initial_lr", group["lr"])  # with it, the load keeps a plateau schedule's drops
             return scheduler
         self.create_optimizer()
         self.lr_scheduler = self._recipe_scheduler
